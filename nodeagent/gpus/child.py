@@ -1,6 +1,7 @@
 """The sampler's child process: `python -m nodeagent.gpus.child PARENT_PID [SIMULATION SEED]`.
 
-Standard input is a socket. Each byte that arrives on it is answered on it, with one sample as a line of JSON.
+Standard input is a socket. Each byte that arrives on it is answered on it, with a line `sample JSON`. The lines
+`xid JSON` and `suspect` come unasked, also while a sample hangs.
 Standard output carries nothing, as NVIDIA's library prints warnings there.
 """
 
@@ -8,10 +9,12 @@ import ctypes
 import os
 import signal
 import sys
+import threading
 from contextlib import suppress
 
-from nodeagent.gpus.reader import GpuReader
+from nodeagent.gpus.reader import GpuListener, GpuReader
 from nodeagent.model import codec
+from nodeagent.model.gpu import GpuSample, Xid
 
 _PR_SET_PDEATHSIG = 1
 
@@ -21,19 +24,41 @@ def main(parent_pid: str, simulation: str | None = None, seed: str = "") -> None
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != int(parent_pid):
         return  # The parent died too early for that signal.
-    reader = _reader(simulation, seed)
-    with suppress(ConnectionError), open(0, "wb") as replies:
+    parent = _Parent()
+    reader = _reader(simulation, seed, parent)
+    with suppress(ConnectionError):
         while os.read(0, 1):
-            replies.write(f"{codec.dumps(reader.read())}\n".encode())
-            replies.flush()
+            parent.sample(reader.read())
 
 
-def _reader(simulation: str | None, seed: str) -> GpuReader:
+class _Parent:
+    """Any thread may write to it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+
+    def sample(self, sample: GpuSample) -> None:
+        self._send(f"sample {codec.dumps(sample)}")
+
+    def xid(self, xid: Xid) -> None:
+        self._send(f"xid {codec.dumps(xid)}")
+
+    def suspect(self) -> None:
+        self._send("suspect")
+
+    def _send(self, line: str) -> None:
+        unsent = f"{line}\n".encode()
+        with self._lock, suppress(ConnectionError):
+            while unsent:
+                unsent = unsent[os.write(0, unsent) :]
+
+
+def _reader(simulation: str | None, seed: str, listener: GpuListener) -> GpuReader:
     """Imports only the one that is needed: this process lives as long as the agent, and counts toward its memory."""
     if simulation is None:
         from nodeagent.gpus.nvml import NvmlReader
 
-        return NvmlReader()
+        return NvmlReader(listener)
     from nodeagent.gpus.simulated import SimulatedReader, Simulation
 
     return SimulatedReader(Simulation.parse(simulation), seed)

@@ -1,21 +1,19 @@
 """Samples a host's GPUs from a child process, so that a driver that hangs or crashes cannot take the agent with it."""
 
 import asyncio
-import os
-import socket
-import sys
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Self
+from pathlib import Path
 
+from nodeagent.gpus.channel import Child
+from nodeagent.gpus.injected import InjectedFaults
 from nodeagent.gpus.simulated import Simulation
-from nodeagent.model import codec
-from nodeagent.model.gpu import Gpu, GpuReading, GpuSample
+from nodeagent.model.gpu import GpuSample, Xid
 
 # A process inside a stalled driver outlives SIGKILL. While this many do, no other is sent in after them.
 MAX_STUCK_CHILDREN = 3
 _CLOSE_SECONDS = 1.0
+_STORM_SECONDS = 1.0  # The least time between two samples that Xids bring forward.
 
 _CLOSED = GpuSample(error="the GPU sampler has been closed")
 _STUCK = GpuSample(
@@ -24,73 +22,129 @@ _STUCK = GpuSample(
 
 
 class Sampler:
-    """Reads the real GPUs or, given a simulation, those of the simulated node that `seed` stands for."""
+    """Reads the real GPUs or, given a simulation, those of the simulated node that `seed` stands for.
+
+    From the first sample on, `on_xid` is called on the event loop with each Xid. `faults` is the folder that
+    `faults.inject` writes to; real GPUs ignore it.
+    """
 
     def __init__(
-        self, simulation: Simulation | None, seed: str, *, interval: float = 5.0, deadline: float = 10.0
+        self,
+        simulation: Simulation | None,
+        seed: str,
+        *,
+        interval: float = 5.0,
+        deadline: float = 10.0,
+        faults: Path | None = None,
+        on_xid: Callable[[Xid], None] = lambda xid: None,
     ) -> None:
         self._arguments = [] if simulation is None else [str(simulation), seed]
         self._interval = interval
         self._deadline = deadline
-        self._child: _Child | None = None
-        self._killed: list[_Child] = []  # Those not yet seen to exit.
-        self._last_gpus: tuple[Gpu, ...] = ()  # From the latest sample without an error.
-        self._sampling: asyncio.Task[GpuSample] | None = None
-        self._closed = asyncio.Event()
+        self._on_xid = on_xid
+        self._timed_out = GpuSample(
+            error=f"the GPUs did not answer within {deadline:g} s; check nvidia-smi and the kernel log"
+        )
+        self._closed = False
+
+        self._child: Child | None = None
+        # One that hangs in a sample but still hears Xids, which its successors may never get far enough to do.
+        self._lookout: Child | None = None
+        self._killed: list[Child] = []  # Those not yet seen to exit.
+
+        self._current: asyncio.Task[GpuSample] | None = None
+        self._next: asyncio.Task[GpuSample] | None = None  # It has not begun, so new callers may share it.
+        self._due = asyncio.Event()  # Ends the stream's wait for its interval.
+        self._hurried_at = -_STORM_SECONDS  # When an Xid last did that, or is about to, on the loop's clock.
+
+        self._injected = None
+        if simulation is not None and faults is not None:
+            self._injected = InjectedFaults(faults, simulation, seed, self._pass_on, self._due.set)
 
     async def sample(self) -> GpuSample:
-        """A fresh sample, within the deadline. Concurrent callers share one. A failure is the sample's `error`."""
-        if self._closed.is_set():
+        """A sample that began after this call, and after every earlier Xid was passed on. A failure is its `error`.
+
+        It waits for the sample under way, if there is one, and fails with it if that runs into the deadline.
+        """
+        if self._closed:
             return _CLOSED
-        if self._sampling is None or self._sampling.done():
-            self._sampling = asyncio.create_task(self._take_sample())
-        sampling = self._sampling
+        if self._next is None:
+            self._next = asyncio.create_task(self._take_turn())
+        sampling = self._next
         await asyncio.wait([sampling])  # Awaiting the task itself would let one cancelled caller cancel it for all.
         return _CLOSED if sampling.cancelled() else sampling.result()
 
     async def samples(self) -> AsyncIterator[GpuSample]:
-        """One sample at once, then another after each interval, until the sampler is closed."""
-        while (sample := await self.sample()) is not _CLOSED:
+        """One sample at once, then another after each interval or sign of trouble, until the sampler is closed."""
+        while True:
+            self._due.clear()
+            if (sample := await self.sample()) is _CLOSED:
+                return
             yield sample
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._closed.wait(), self._interval)
+                async with asyncio.timeout(self._interval):
+                    await self._due.wait()
 
     async def close(self) -> None:
-        self._closed.set()
-        if self._sampling is not None:
-            self._sampling.cancel()
-            await asyncio.wait([self._sampling])
+        self._closed = True
+        self._due.set()
+        if self._injected is not None:
+            self._injected.close()
+        if tasks := [task for task in (self._current, self._next) if task is not None]:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
         self._kill_child()
+        self._kill_lookout()
         with suppress(TimeoutError):
             async with asyncio.timeout(_CLOSE_SECONDS):
                 for child in self._killed:
                     await child.process.wait()
 
+    async def _take_turn(self) -> GpuSample:
+        if (earlier := self._current) is not None:
+            await asyncio.wait([earlier])
+        self._current, self._next = self._next, None
+        try:
+            if earlier is not None and earlier.result() is self._timed_out:
+                return self._timed_out  # Or its callers would wait for nearly two deadlines.
+            return await self._take_sample()
+        finally:
+            self._current = None
+
     async def _take_sample(self) -> GpuSample:
         try:
             async with asyncio.timeout(self._deadline):
-                sample = await self._ask_child()
+                return await (self._ask_child() if self._injected is None else self._injected.sample(self._ask_child))
         except TimeoutError:
-            sample = GpuSample(
-                error=f"the GPUs did not answer within {self._deadline:g} s; check nvidia-smi and the kernel log"
-            )
+            self._give_up_on_child()
+            return self._timed_out
         except (OSError, ValueError) as error:
-            sample = GpuSample(error=f"the GPU sampler could not run ({error}); it is tried again at the next sample")
-        if sample.error is not None:
-            # Even a child that answered is replaced: it can never unload a library that no longer fits the driver.
             self._kill_child()
-            return sample
-        sample = _with_vanished(sample, self._last_gpus)
-        self._last_gpus = sample.gpus
-        return sample
+            return GpuSample(error=f"the GPU sampler could not run ({error}); it is tried again at the next sample")
 
     async def _ask_child(self) -> GpuSample:
+        if self._child is not None and self._child.ended:
+            self._kill_child()
         if self._child is None:
             self._killed = [child for child in self._killed if child.process.returncode is None]
             if len(self._killed) >= MAX_STUCK_CHILDREN:
                 return _STUCK
-            self._child = await _Child.start(self._arguments)
-        return await self._child.ask()
+            self._child = await Child.start(self._arguments, self._hear, self._sample_soon)
+        sample = await self._child.ask()
+        self._kill_lookout()
+        if sample.error is not None:
+            # Even a child that answered is replaced: it can never unload a library that no longer fits the driver.
+            self._kill_child()
+        return sample
+
+    def _give_up_on_child(self) -> None:
+        if self._child is None or not self._child.is_sampling:
+            return
+        if self._child.has_answered:
+            self._lookout, self._child = self._child, None
+        else:
+            self._kill_child()
 
     def _kill_child(self) -> None:
         if self._child is not None:
@@ -98,59 +152,23 @@ class Sampler:
             self._killed.append(self._child)
             self._child = None
 
+    def _kill_lookout(self) -> None:
+        if self._lookout is not None:
+            self._lookout.kill()
+            self._killed.append(self._lookout)
+            self._lookout = None
 
-@dataclass(frozen=True)
-class _Child:
-    """This end of `child.py`."""
+    def _hear(self, child: Child, xid: Xid) -> None:
+        # While two children live, both may hear the same Xid.
+        if self._lookout is None or self._lookout.ended or child is self._lookout:
+            self._pass_on(xid)
 
-    process: asyncio.subprocess.Process
-    channel: socket.socket
+    def _pass_on(self, xid: Xid) -> None:
+        self._sample_soon()
+        self._on_xid(xid)
 
-    @classmethod
-    async def start(cls, arguments: Sequence[str]) -> Self:
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "nodeagent.gpus.child", str(os.getpid()), *arguments),
-                stdin=theirs.fileno(),
-                stdout=asyncio.subprocess.DEVNULL,
-                start_new_session=True,  # Or Ctrl-C would kill it under an agent that is still stopping its jobs.
-            )
-            ours.setblocking(False)
-            return cls(process, ours.dup())
-
-    async def ask(self) -> GpuSample:
-        reply = b""
-        with suppress(ConnectionError):
-            self.channel.send(b"?", socket.MSG_NOSIGNAL)
-            while chunk := await asyncio.get_running_loop().sock_recv(self.channel, 2**16):
-                reply += chunk
-                if reply.endswith(b"\n"):
-                    return codec.loads(GpuSample, reply)
-        code = await self.process.wait()
-        ending = f"died of signal {-code}" if code < 0 else f"exited with code {code}"
-        return GpuSample(error=f"the GPU sampler {ending}; if that goes on, check the agent's log and nvidia-smi")
-
-    def kill(self) -> None:
-        with suppress(ProcessLookupError):
-            self.process.kill()
-        self.channel.close()
-
-
-def _with_vanished(sample: GpuSample, earlier: Sequence[Gpu]) -> GpuSample:
-    """Fills the gaps in a sample with the GPUs that were there before.
-
-    A GPU that fails often takes the child with it, and the next child can no longer ask it for its UUID.
-    """
-    uuids = {gpu.uuid for gpu in sample.gpus}
-    indexes = {gpu.index for gpu in sample.gpus}
-    vanished = [
-        replace(gpu, unusable=f"GPU {gpu.index} is lost: it no longer answers; check nvidia-smi and the kernel log")
-        for gpu in earlier
-        if gpu.uuid not in uuids and gpu.index not in indexes
-    ]
-    gpus = sorted([*sample.gpus, *vanished], key=lambda gpu: gpu.index)
-    readings = {reading.uuid: reading for reading in sample.readings}
-    return replace(
-        sample, gpus=tuple(gpus), readings=tuple(readings.get(gpu.uuid, GpuReading(gpu.uuid)) for gpu in gpus)
-    )
+    def _sample_soon(self) -> None:
+        loop = asyncio.get_running_loop()
+        if self._hurried_at <= loop.time():
+            self._hurried_at = max(loop.time(), self._hurried_at + _STORM_SECONDS)
+            loop.call_at(self._hurried_at, self._due.set)

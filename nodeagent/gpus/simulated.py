@@ -83,7 +83,7 @@ class SimulatedReader:
         profile = PROFILES[simulation.profile]
         self._gpus = tuple(
             Gpu(
-                uuid=_uuid(seed, index),
+                uuid=simulated_uuid(seed, index),
                 index=index,
                 model=profile.model,
                 memory_bytes=profile.gpu_mib * 2**20,
@@ -105,10 +105,12 @@ def _idle(gpu: Gpu) -> GpuReading:
         power_watts=60.0,
         temperature_celsius=30.0,
         uncorrected_ecc_errors=0,
+        remap_failed=False,
+        recovery_action=0,
     )
 
 
-def _uuid(seed: str, index: int) -> str:
+def simulated_uuid(seed: str, index: int) -> str:
     import hashlib  # It loads OpenSSL, and the CLI imports this module only to parse a flag.
 
     digits = hashlib.sha256(f"{seed}/{index}".encode(errors="surrogateescape")).hexdigest()

@@ -1,5 +1,6 @@
 import asyncio
 from contextlib import ExitStack
+from functools import partial
 
 import pytest
 
@@ -31,6 +32,42 @@ def new_sampler(run):
             return sampler
 
         yield new
+
+
+class Watched:
+    """A sampler that has given its first sample. Its interval never ends, so its stream yields only for a cause."""
+
+    def __init__(self, run, new_sampler, *arguments, **options):
+        self._run = run
+        self._heard = asyncio.Event()
+        self.xids = []
+        self.sampler = new_sampler(*arguments, interval=3600, on_xid=self._hear, **options)
+        self.stream = self.sampler.samples()
+        self.first = self.next_sample()
+
+    def sample(self):
+        return self._run(self.sampler.sample())
+
+    def next_sample(self):
+        return self._run(asyncio.wait_for(anext(self.stream), 30))
+
+    def codes(self):
+        return [xid.code for xid in self.xids]
+
+    def wait_for_xids(self, count):
+        """Takes no sample."""
+        while len(self.xids) < count:
+            self._heard.clear()
+            self._run(asyncio.wait_for(self._heard.wait(), 30))
+
+    def _hear(self, xid):
+        self.xids.append(xid)
+        self._heard.set()
+
+
+@pytest.fixture
+def watch(run, new_sampler):
+    return partial(Watched, run, new_sampler)
 
 
 @pytest.fixture

@@ -2,11 +2,25 @@
 
 import shutil
 import subprocess
+import sys
 
 import pytest
 
 pytestmark = pytest.mark.gpu
 MIB = 2**20
+WATCH_EVERY_GPU = """
+import pynvml
+from nodeagent.gpus.xids import XidWatch
+
+class Listener:
+    xid = print
+    def suspect(self):
+        print("a wait for events failed")
+
+pynvml.nvmlInit()
+for index in range(pynvml.nvmlDeviceGetCount()):
+    XidWatch(pynvml.nvmlDeviceGetHandleByIndex(index), str(index), Listener()).catch_up()
+"""
 
 
 def nvidia_smi(*fields):
@@ -43,3 +57,17 @@ def test_readings_of_real_gpus_match_nvidia_smi_in_presence_and_scale(sample):
             assert 0 < reading.power_watts < 3000
         if percent is not None:
             assert 0 <= reading.utilization <= 1
+
+
+def test_health_readings_of_real_gpus_match_nvidia_smi(sample):
+    expected = nvidia_smi("ecc.errors.uncorrected.volatile.total")
+    for reading, (errors,) in zip(sample().readings, expected, strict=True):
+        assert reading.uncorrected_ecc_errors == (None if errors is None else int(errors))
+        assert reading.recovery_action in (None, *range(8))
+
+
+def test_real_gpus_can_be_watched_for_xids_without_blocking_a_sample():
+    nvidia_smi("uuid")
+    result = subprocess.run([sys.executable, "-c", WATCH_EVERY_GPU], capture_output=True, text=True, timeout=30)
+    assert result.returncode == 0, result.stderr
+    assert "failed" not in result.stdout

@@ -101,6 +101,22 @@ def test_concurrent_callers_one_of_them_cancelled_still_share_a_sample(host, run
     assert len(first.gpus) == 2
 
 
+def test_caller_arriving_during_a_sample_gets_a_later_one(host, run, new_sampler):
+    host.set(hang=True)
+    sampler = new_sampler()
+
+    async def scenario():
+        early = asyncio.create_task(sampler.sample())
+        await asyncio.to_thread(until, host.hung_pids)
+        late = [asyncio.create_task(sampler.sample()) for _ in range(2)]
+        host.set()
+        return await asyncio.gather(early, *late)
+
+    early, late, also_late = run(scenario())
+    assert early is not late
+    assert late is also_late
+
+
 def test_child_hanging_past_the_deadline_is_killed_and_a_later_sample_recovers(host, run, new_sampler):
     host.set(hang=True)
     sampler = new_sampler(deadline=1)
@@ -122,12 +138,27 @@ def test_children_that_survive_the_kill_do_not_pile_up_and_sampling_resumes(host
     until(lambda: len(children()) == 1)
 
 
-def test_child_killed_from_outside_is_reported_once_and_replaced(host, sample):
-    healthy = sample()
+def test_child_killed_during_a_sample_is_reported_once_and_replaced(host, run, new_sampler):
+    host.set(hang=True)
+    sampler = new_sampler()
+
+    async def scenario():
+        caller = asyncio.create_task(sampler.sample())
+        (child,) = await asyncio.to_thread(until, host.hung_pids)
+        os.kill(child, signal.SIGKILL)
+        host.set()
+        return await caller, await sampler.sample()
+
+    first, second = run(scenario())
+    assert "died of signal 9" in first.error
+    assert len(second.gpus) == 2
+
+
+def test_child_killed_between_samples_is_replaced_at_once_and_without_an_error(host, watch):
+    watched = watch()
     (child,) = children()
     os.kill(child, signal.SIGKILL)
-    assert "died of signal 9" in sample().error
-    assert sample() == healthy
+    assert len(watched.next_sample().gpus) == 2
 
 
 def test_child_that_cannot_be_started_is_an_error_and_not_an_exception(sample, monkeypatch, tmp_path):
@@ -139,18 +170,6 @@ def test_child_holding_a_mismatched_library_is_not_kept(host, sample):
     host.set(init_error=DRIVER_MISMATCH)
     assert sample().error
     until(lambda: not children())
-
-
-def test_gpu_lost_together_with_the_child_stays_listed(host, sample):
-    sample()
-    host.set(lost=[0])
-    (child,) = children()
-    os.kill(child, signal.SIGKILL)
-    assert sample().error
-    taken = sample()
-    assert [gpu.uuid for gpu in taken.gpus] == [reading.uuid for reading in taken.readings] == host.uuids
-    assert "GPU 0 is lost" in taken.gpus[0].unusable
-    assert taken.gpus[1].unusable is None
 
 
 def test_close_during_a_hang_answers_the_caller_and_leaves_no_child(host, run, new_sampler):

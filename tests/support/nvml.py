@@ -12,6 +12,7 @@ import pytest
 SOURCE = Path(__file__).with_name("nvml_stand_in.c")
 DEVICE_CALLS = re.findall(r"^int (nvmlDevice\w+)\(Device ", SOURCE.read_text(), re.MULTILINE)
 HANDLE_CALL = "nvmlDeviceGetHandleByIndex_v2"
+WAIT_CALL = "nvmlEventSetWait_v2"
 MEMORY_CALLS = ["nvmlDeviceGetMemoryInfo", "nvmlDeviceGetMemoryInfo_v2"]
 
 NOT_SUPPORTED = 3
@@ -31,6 +32,7 @@ CONSUMER_CARD = {
     "name": "NVIDIA GeForce RTX 4090",
     "total": 24564 * MIB,
     **dict.fromkeys(["nvmlDeviceGetMigMode", "nvmlDeviceGetTotalEccErrors", "nvmlDeviceGetPowerUsage"], NOT_SUPPORTED),
+    **dict.fromkeys(["nvmlDeviceGetRemappedRows", "field_error"], NOT_SUPPORTED),
 }
 MIG_MODE = {"mig": 1, "nvmlDeviceGetUtilizationRates": NOT_SUPPORTED, **dict.fromkeys(MEMORY_CALLS, NO_PERMISSION)}
 
@@ -40,6 +42,8 @@ class Nvml:
 
     def __init__(self, library, folder):
         self._state = folder / "state"
+        self._xids = folder / "state.xids"
+        self._xids.touch()
         self._all_uuids = [f"GPU-{uuid.uuid4()}" for _ in range(16)]
         search_path = os.pathsep.join(filter(None, [str(library.parent), os.environ.get("LD_LIBRARY_PATH")]))
         self.env = {"LD_LIBRARY_PATH": search_path, "NVML_STAND_IN_STATE": str(self._state)}
@@ -55,52 +59,67 @@ class Nvml:
         forbidden=(),
         removed=(),
         processes=None,
+        graphics=None,
+        values=None,
         errors=None,
         init_error=None,
         hang=False,
+        late_wakeups=False,
         noisy=False,
     ):
         """Replaces the whole state. GPUs are named by their position in `uuids`.
 
         A `lost` or `forbidden` GPU is still counted; a `removed` one is not, so those after it move up.
-        `processes` is {GPU: {pid: bytes or None}}. `errors` is {NVML function: code}, for every GPU.
-        `hang` blocks each call until it is unset; `noisy` makes each print on stdout.
+        `processes` and `graphics` are {GPU: {pid: bytes or None}}. `values` is {GPU: {key of the state: value}}, as in
+        {0: {"ecc_errors": 1}}. `errors` is {NVML function: code}, for every GPU.
+        `hang` blocks each call but the wait for events until it is unset; `late_wakeups` blocks a wait that has taken
+        its event. `noisy` makes each call print on stdout.
         """
         self.uuids = self._all_uuids[:gpus]
         present = [slot for slot in range(gpus) if slot not in removed]
         host = {"driver": "580.65.06", "count": len(present), "hang": int(hang), "noisy": int(noisy)}
+        host["late_wakeups"] = int(late_wakeups)
         state = {HOST: host | _numbered("slot", present) | {"nvmlInitWithFlags": init_error or 0} | (errors or {})}
         for slot in range(gpus):
-            card = self._card(slot, (processes or {}).get(slot, {})) | (CONSUMER_CARD if consumer else DATA_CENTER_CARD)
+            card = self._card(slot, (processes or {}).get(slot, {}), (graphics or {}).get(slot, {}))
+            card |= CONSUMER_CARD if consumer else DATA_CENTER_CARD
             if slot in mig:
                 card |= MIG_MODE
             if slot in forbidden:
                 card |= dict.fromkeys([HANDLE_CALL, *DEVICE_CALLS], NO_PERMISSION)
             if slot in lost or slot in removed:
-                card |= dict.fromkeys([HANDLE_CALL, *DEVICE_CALLS], GPU_IS_LOST)
-            state[slot] = card | (errors or {})
+                card |= dict.fromkeys([HANDLE_CALL, WAIT_CALL, *DEVICE_CALLS], GPU_IS_LOST)
+            state[slot] = card | (values or {}).get(slot, {}) | (errors or {})
         draft = self._state.with_suffix(".draft")
         draft.write_text("".join(f"{slot} {key} {value}\n" for slot in state for key, value in state[slot].items()))
         draft.replace(self._state)
+
+    def raise_xids(self, gpu, *codes):
+        with self._xids.open("a") as xids:
+            xids.write("".join(f"{gpu} {code}\n" for code in codes))
 
     def hung_pids(self):
         """Every process that has blocked in a call so far."""
         return {int(mark.suffix[1:]) for mark in self._state.parent.glob("state.hung.*")}
 
-    def _card(self, slot, processes):
+    def _card(self, slot, processes, graphics):
         return {
             "uuid": self.uuids[slot],
             "bus_id": f"0000ABCD:{slot + 1:02X}:00.0",  # A domain that the real host's sysfs will not have.
             "reserved": 512 * MIB,
-            "used": sum(filter(None, processes.values())),
+            "used": sum(filter(None, (processes | graphics).values())),
             "percent": 87 if processes else 0,
             "milliwatts": 71_500,
             "celsius": 30 + slot,
             "ecc_errors": 0,
-            "processes": len(processes),
-            **_numbered("pid", processes),
-            **_numbered("memory", [NOT_AVAILABLE if used is None else used for used in processes.values()]),
+            **_process_list("compute", processes),
+            **_process_list("graphics", graphics),
         }
+
+
+def _process_list(name, processes):
+    items = [item for pid, used in processes.items() for item in (pid, NOT_AVAILABLE if used is None else used)]
+    return {name: len(processes)} | _numbered(name, items)
 
 
 def _numbered(name, values):

@@ -3,16 +3,20 @@
  * Every answer comes from the file named by NVML_STAND_IN_STATE, which is read again for each one. Its lines are
  * "SLOT KEY VALUE". A slot is a GPU's place in the host, or -1 for the host itself. A key that is the name of a
  * function holds the error that the function returns. nvml.py writes the file, and knows what each kind of card does.
+ * Xids are lines "SLOT CODE" that are appended to STATE.xids. Each event set reads that file for itself.
  */
 
+#include <poll.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/inotify.h>
 #include <unistd.h>
 
-enum { SUCCESS = 0, UNINITIALIZED = 1, INVALID_ARGUMENT = 2, INSUFFICIENT_SIZE = 7, VERSION_MISMATCH = 25 };
-enum { HOST = -1 };
+enum { SUCCESS = 0, UNINITIALIZED = 1, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7 };
+enum { TIMEOUT = 10, VERSION_MISMATCH = 25 };
+enum { HOST = -1, XID_EVENT = 8, RECOVERY_ACTION_FIELD = 230, UNSIGNED_INT = 1 };
 
 typedef unsigned long long u64;
 typedef struct { char legacy_id[16]; unsigned domain, bus, device, device_id, subsystem_id; char id[32]; } PciInfo;
@@ -21,6 +25,9 @@ typedef struct { unsigned version; u64 total, reserved, free, used; } MemoryV2;
 typedef struct { unsigned gpu, memory; } Utilization;
 typedef struct { unsigned pid; u64 memory; unsigned gpu_instance, compute_instance; } Process;
 typedef intptr_t Device; /* The slot plus one, so that no handle is null. */
+typedef struct { unsigned id, scope; long long time, latency; int type, error; union { unsigned ui; u64 all; }; } Field;
+typedef struct { Device device; u64 type, data; unsigned gpu_instance, compute_instance; } Event;
+typedef struct { int slot, changes; FILE *xids; } EventSet; /* Of one GPU. */
 
 static int initialized;
 
@@ -161,21 +168,119 @@ int nvmlDeviceGetTotalEccErrors(Device device, unsigned uncorrected, unsigned li
     return SUCCESS;
 }
 
-static int list_processes(int slot, unsigned *count, Process *processes) {
+int nvmlDeviceGetNumaNodeId(Device device, unsigned *node) {
+    ENTER(SLOT);
+    *node = number(SLOT, "own_numa_node");
+    return *node ? SUCCESS : NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetRemappedRows(Device device, unsigned *corrected, unsigned *uncorrected, unsigned *pending,
+                              unsigned *failed) {
+    ENTER(SLOT);
+    *corrected = *uncorrected = *pending = number(SLOT, "remap_pending");
+    *failed = number(SLOT, "remap_failed");
+    return SUCCESS;
+}
+
+int nvmlDeviceGetFieldValues(Device device, int count, Field *fields) {
+    ENTER(SLOT);
+    for (Field *field = fields; field < fields + count; field++) {
+        field->error = field->id == RECOVERY_ACTION_FIELD ? number(SLOT, "field_error") : NOT_SUPPORTED;
+        field->type = UNSIGNED_INT;
+        field->all = UINT64_MAX; /* Reading a field that failed, or too many of its bytes, shows. */
+        if (!field->error) field->ui = number(SLOT, "recovery_action");
+    }
+    return SUCCESS;
+}
+
+/* The state has the list's length under its name, and each process's pid and memory in turn as its items. */
+static int list_processes(int slot, const char *list, unsigned *count, Process *processes) {
     unsigned room = *count;
-    *count = number(slot, "processes");
+    *count = number(slot, list);
     if (*count > room) return INSUFFICIENT_SIZE;
     for (unsigned i = 0; i < *count; i++)
-        processes[i] = (Process){item(slot, "pid", i), item(slot, "memory", i), UINT32_MAX, UINT32_MAX};
+        processes[i] = (Process){item(slot, list, 2 * i), item(slot, list, 2 * i + 1), UINT32_MAX, UINT32_MAX};
     return SUCCESS;
 }
 
 int nvmlDeviceGetComputeRunningProcesses_v2(Device device, unsigned *count, Process *processes) {
     ENTER(SLOT);
-    return list_processes(SLOT, count, processes);
+    return list_processes(SLOT, "compute", count, processes);
 }
 
 int nvmlDeviceGetComputeRunningProcesses_v3(Device device, unsigned *count, Process *processes) {
     ENTER(SLOT);
-    return list_processes(SLOT, count, processes);
+    return list_processes(SLOT, "compute", count, processes);
+}
+
+int nvmlDeviceGetGraphicsRunningProcesses_v2(Device device, unsigned *count, Process *processes) {
+    ENTER(SLOT);
+    return list_processes(SLOT, "graphics", count, processes);
+}
+
+int nvmlDeviceGetGraphicsRunningProcesses_v3(Device device, unsigned *count, Process *processes) {
+    ENTER(SLOT);
+    return list_processes(SLOT, "graphics", count, processes);
+}
+
+int nvmlEventSetCreate(EventSet **set) {
+    ENTER(HOST);
+    *set = malloc(sizeof **set);
+    **set = (EventSet){.changes = -1};
+    return SUCCESS;
+}
+
+int nvmlEventSetFree(EventSet *set) {
+    if (set->xids) fclose(set->xids);
+    if (set->changes >= 0) close(set->changes);
+    free(set);
+    return SUCCESS;
+}
+
+int nvmlDeviceRegisterEvents(Device device, u64 types, EventSet *set) {
+    ENTER(SLOT);
+    if (types != XID_EVENT || set->xids) return NOT_SUPPORTED;
+    char path[4096];
+    snprintf(path, sizeof path, "%s.xids", getenv("NVML_STAND_IN_STATE"));
+    set->slot = SLOT;
+    set->xids = fopen(path, "r");
+    if (!set->xids) _exit(70);
+    fseek(set->xids, 0, SEEK_END); /* Nothing from before the registration is replayed. */
+    return SUCCESS;
+}
+
+static int next_xid(EventSet *set, Event *event) {
+    int slot, code;
+    clearerr(set->xids);
+    while (fscanf(set->xids, "%d %d", &slot, &code) == 2)
+        if (slot == set->slot) {
+            *event = (Event){slot + 1, XID_EVENT, code, UINT32_MAX, UINT32_MAX};
+            return 1;
+        }
+    return 0;
+}
+
+/* Sleeps until the state's folder changes. The first call only starts to watch it. */
+static void await_change(EventSet *set, unsigned milliseconds) {
+    char buffer[4096];
+    if (set->changes < 0) {
+        snprintf(buffer, sizeof buffer, "%s", getenv("NVML_STAND_IN_STATE"));
+        *strrchr(buffer, '/') = '\0';
+        set->changes = inotify_init1(IN_CLOEXEC);
+        if (inotify_add_watch(set->changes, buffer, IN_MODIFY | IN_MOVED_TO) < 0) usleep(20000);
+    } else if (poll(&(struct pollfd){set->changes, POLLIN}, 1, milliseconds) > 0) {
+        if (read(set->changes, buffer, sizeof buffer) < 0) _exit(70);
+    }
+}
+
+/* It goes on while the other calls hang. Like the real one, it may time out early. */
+int nvmlEventSetWait_v2(EventSet *set, Event *event, unsigned milliseconds) {
+    if (next_xid(set, event)) {
+        while (milliseconds && number(HOST, "late_wakeups")) usleep(5000);
+        return SUCCESS;
+    }
+    int error = number(set->slot, __func__);
+    if (error) return error;
+    if (milliseconds) await_change(set, milliseconds);
+    return TIMEOUT;
 }

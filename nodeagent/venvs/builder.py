@@ -20,11 +20,12 @@ from nodeagent.venvs.uv import Uv
 
 
 class Builder:
-    def __init__(self, root: Path, uv: Uv, spec: VenvSpec, code: Path) -> None:
+    def __init__(self, root: Path, uv: Uv, spec: VenvSpec, code: Path, claim: Callable[[str], None]) -> None:
         self._root = root
         self._uv = uv
         self._spec = spec
         self._code = code
+        self._claim = claim
         self._declared = read_declared(spec.kind, join(code, spec.path), code)
 
     def resolve(self) -> str:
@@ -39,7 +40,7 @@ class Builder:
             (folder / "resolution.json").write_text(codec.dumps(resolution))
             return {}
 
-        entry = self._once("resolutions", digest(recipe.inputs_key, index_settings(self._uv.env)), make)
+        entry = self._once("resolutions", self._resolution_key(recipe), make)
         return (entry.folder / "resolution.json").read_text()
 
     def provide(self, resolution: str | None, venv: Path) -> Entry:
@@ -50,6 +51,7 @@ class Builder:
         else:
             resolved = codec.loads(Resolution, resolution or self.resolve())
             recipe = self._recipe(self._python(resolved.python), resolved.pins)
+            self._claim(self._resolution_key(recipe))  # So that a retry of a long job gets the same versions.
             shared = self._shared(recipe)
         shared.mark_used()
         layer = self._layer(recipe, shared) if recipe.editables else None
@@ -58,6 +60,9 @@ class Builder:
         if layer:
             editables.apply(layer, recipe, venv)
         return shared
+
+    def _resolution_key(self, recipe: Recipe) -> str:
+        return digest(recipe.inputs_key, index_settings(self._uv.env))
 
     def _recipe(self, python: Python, pins: str) -> Recipe:
         return Recipe(self._spec, self._code, self._declared, python, index_settings(self._uv.settings), pins)
@@ -130,4 +135,5 @@ class Builder:
         def on_wait() -> None:
             self._uv.progress("waiting for another job's build")
 
+        self._claim(key)
         return Store(self._root / shelf).once(key, make, on_wait=on_wait, means=self._uv.env, usable=usable)

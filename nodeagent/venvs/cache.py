@@ -5,11 +5,12 @@ layer holds the install of its own packages. The thin venv, made anew for each j
 second. Every job's start waits for this module, so whatever not every job needs is imported where it is used.
 """
 
+import builtins
 import os
 import site
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,6 +18,7 @@ from typing import TYPE_CHECKING
 from nodeagent.errors import RefusedError
 from nodeagent.model.venv import VenvInfo, VenvKind, VenvSpec
 from nodeagent.venvs import thin as thin_venv
+from nodeagent.venvs.claims import claiming
 from nodeagent.venvs.digests import digest
 from nodeagent.venvs.errors import BuildError
 from nodeagent.venvs.python import own_python
@@ -50,42 +52,66 @@ class VenvCache:
     ) -> None:
         self._root = root.resolve()
         self._uv_cache = Path(settings.get("UV_CACHE_DIR") or uv_cache).absolute()
+        self._owns_uv_cache = self._uv_cache == uv_cache.absolute()
         self._settings = dict(settings)
         self._progress = progress
 
     def resolve(self, spec: VenvSpec, code: Path, secrets: Mapping[str, str]) -> str:
         """Pins what has no lockfile, for `provide` on any node."""
-        with self._reporting(secrets):
-            return self._builder(spec, code, secrets).resolve()
+        with self._reporting(secrets), claiming(self._root, None) as claim:
+            return self._builder(spec, code, secrets, claim).resolve()
 
     def provide(
         self, spec: VenvSpec, code: Path, resolution: str | None, secrets: Mapping[str, str], thin: Path
     ) -> Venv:
-        """Builds or finds the shared venv, and makes the job's own in the new folder `thin`."""
+        """Builds or finds the shared venv, and makes the job's own in the new folder `thin`.
+
+        Until `thin` is removed, or its lease is over, nothing that it uses is evicted.
+        """
         thin = thin.absolute()
-        with self._reporting(secrets):
-            if spec.kind is VenvKind.INTERPRETER:
-                return self._interpreter(code / spec.path, thin)
-            if spec.kind is VenvKind.AGENT:
-                return self._agent(thin)
-            shared = self._builder(spec, code, secrets).provide(resolution, thin)
-            return self._finish(thin, shared.key, built=shared.made)
+        with self._reporting(secrets), claiming(self._root, thin) as claim:
+            if spec.needs_building:
+                shared = self._builder(spec, code, secrets, claim).provide(resolution, thin)
+                return self._finish(thin, shared.key, built=shared.made)
+            venv = self._agent(thin) if spec.kind is VenvKind.AGENT else self._interpreter(code / spec.path, thin)
+            claim(venv.key)  # For the job cache of that name.
+            return venv
 
     def list(self) -> list[VenvInfo]:
         """The finished venvs, the last used first."""
         from nodeagent.venvs.store import Store
 
-        entries = Store(self._root / "shared")
-        found = [VenvInfo(key=entry.key, last_used_at=entry.last_used_at, **entry.facts) for entry in entries]
+        found = []
+        for entry in Store(self._root / "shared"):
+            with suppress(FileNotFoundError):  # Evicted just now.
+                found.append(VenvInfo(key=entry.key, last_used_at=entry.last_used_at, **entry.facts))
         return sorted(found, key=lambda info: -info.last_used_at)
 
-    def _builder(self, spec: VenvSpec, code: Path, secrets: Mapping[str, str]) -> "Builder":
+    def prune(
+        self, budget: int, max_age: float, *, job_caches: Path | None = None, scratches: Iterable[Path] = ()
+    ) -> builtins.list[VenvInfo]:
+        """Evicts what is idle and over `budget` bytes or `max_age` seconds, and returns the venvs among that.
+
+        A budget of 0 evicts all that is idle. `job_caches` holds folders named by `Venv.key`, which count too.
+        `scratches` may hold the thin venvs of an earlier release. A uv cache that the settings name is left alone.
+        """
+        from nodeagent.venvs.eviction import Eviction, Limits
+
+        eviction = Eviction(self._root, Limits(budget, max_age), job_caches)
+        with eviction.turn():
+            venvs = {self._root / "shared" / venv.key: venv for venv in self.list()}
+            evicted = eviction.run([self._uv_cache] if self._owns_uv_cache else [], scratches)
+        return [venvs[folder] for folder in evicted if folder in venvs]
+
+    def _builder(
+        self, spec: VenvSpec, code: Path, secrets: Mapping[str, str], claim: Callable[[str], None]
+    ) -> "Builder":
         from nodeagent.venvs.builder import Builder
 
         # uv's cache does not know which variables a wheel was built with, so each set of them has its own.
         cache = self._root / "uv" / digest(dict(spec.build_env)) if spec.build_env else self._uv_cache
         uv = Uv(self._settings, spec.build_env, secrets, cache, self._progress)
-        return Builder(self._root, uv, spec, code.resolve())
+        return Builder(self._root, uv, spec, code.resolve(), claim)
 
     def _interpreter(self, python: Path, thin: Path) -> Venv:
         if (python / "bin/python").exists():  # The folder of a venv or of a conda environment.

@@ -2,7 +2,7 @@
 
     KEY/lock          held while the result is made
     KEY/3f9a01bc/     one try's files
-    KEY/ready.json    written last: the format, the try that finished, and what it says of its result
+    KEY/ready.json    written once that is on the disk: the format, the try that finished, and what it says of it
     KEY/failed.json   the latest failure, for those who waited for it
 
 Each try has a folder of its own because uv may outlive a builder that was killed, and go on writing.
@@ -16,11 +16,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from nodeagent.venvs import disk
 from nodeagent.venvs.digests import digest
 from nodeagent.venvs.errors import BuildError
 from nodeagent.venvs.files import Table
 
 FORMAT = 1
+LOCK_FILE = "lock"
+READY_FILE = "ready.json"
 
 
 @dataclass(frozen=True)
@@ -32,11 +35,11 @@ class Entry:
 
     def mark_used(self) -> None:
         with suppress(OSError):  # A cache baked into an image may be read-only.
-            os.utime(self.folder.parent / "ready.json")
+            os.utime(self.folder.parent / READY_FILE)
 
     @property
     def last_used_at(self) -> float:
-        return (self.folder.parent / "ready.json").stat().st_mtime
+        return (self.folder.parent / READY_FILE).stat().st_mtime
 
 
 @dataclass(frozen=True)
@@ -44,10 +47,10 @@ class Store:
     root: Path
 
     def __iter__(self) -> Iterator[Entry]:
-        return filter(None, (self.find(path.name) for path in sorted(self.root.glob("*"))))
+        return filter(None, (self.find(path.name) for path in disk.subfolders(self.root)))
 
     def find(self, key: str) -> Entry | None:
-        mark = _read(self.root / key / "ready.json")
+        mark = _read(self.root / key / READY_FILE)
         if mark.get("format") != FORMAT or not (folder := self.root / key / mark["folder"]).is_dir():
             return None
         return Entry(key, folder, mark["facts"])
@@ -70,10 +73,8 @@ class Store:
         home = self.root / key
         home.mkdir(parents=True, exist_ok=True)
         earlier = _read(home / "failed.json")
-        with open(home / "lock", "a") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+        with open(home / LOCK_FILE, "a") as lock:
+            if not disk.try_lock(lock.fileno()):
                 on_wait()
                 fcntl.flock(lock, fcntl.LOCK_EX)
             if (entry := self.find(key)) and usable(entry):
@@ -83,22 +84,31 @@ class Store:
                 raise BuildError(failure["message"], failure["hint"])
             return self._make(key, make, means)
 
-    def _make(self, key: str, make: Callable[[Path], Table], means: object) -> Entry:
-        from shutil import rmtree
+    def remove_other_tries(self, key: str) -> None:
+        """Of a finished entry: what the uv of a killed builder went on to write."""
+        if len(tries := disk.subfolders(self.root / key)) > 1:
+            with disk.locked_if_free(self.root / key / LOCK_FILE) as free:
+                if free and (entry := self.find(key)):
+                    for folder in set(tries) - {entry.folder}:
+                        disk.remove(folder)
 
+    def _make(self, key: str, make: Callable[[Path], Table], means: object) -> Entry:
         home = self.root / key
-        for leftover in filter(Path.is_dir, list(home.iterdir())):
-            rmtree(leftover, ignore_errors=True)
+        (home / READY_FILE).unlink(missing_ok=True)
+        for leftover in disk.subfolders(home):
+            disk.remove(leftover)
         folder = home / os.urandom(4).hex()
         folder.mkdir()
         try:
             facts = make(folder)
         except BuildError as error:
-            rmtree(folder, ignore_errors=True)
+            disk.remove(folder)
             failure = {"try": folder.name, "means": digest(folder.name, means)}
             _write(home / "failed.json", {**failure, "message": error.message, "hint": error.hint})
             raise
-        _write(home / "ready.json", {"format": FORMAT, "folder": folder.name, "facts": facts})
+        disk.flush(folder)
+        _write(home / READY_FILE, {"format": FORMAT, "folder": folder.name, "facts": facts})
+        disk.sync(home)
         (home / "failed.json").unlink(missing_ok=True)
         return Entry(key, folder, facts, made=True)
 
@@ -113,4 +123,5 @@ def _read(path: Path) -> Table:
 def _write(path: Path, data: Table) -> None:
     draft = path.with_suffix(".draft")
     draft.write_text(json.dumps(data))
+    disk.sync(draft)
     draft.replace(path)

@@ -10,6 +10,9 @@ from pathlib import Path
 from nodeagent.venvs.errors import BuildError
 from nodeagent.venvs.python import Python
 
+# Named to be read last: what the job installs, editable or not, comes before the shared venv.
+SITES_FILE = "zz_nodeagent.pth"
+
 # How installers start a script: with a shebang or, where the path is long or has spaces, by way of sh.
 _LAUNCHER = re.compile(rb"#!/bin/sh\n'''exec' .*python.*\n' '''\n|#!(?!/usr/bin/env)\S*/python[\d.t]*(?P<flags> .*)?\n")
 _OWN_TO_A_VENV = re.compile(r"\..*|pyvenv\.cfg|CACHEDIR\.TAG|lib64|bin|python[\d.t]*")
@@ -60,9 +63,8 @@ def create(venv: Path, python: Python, sites: Iterable[Path]) -> None:
     (finder := site / "_nodeagent_finder.py").write_text(_finder(), encoding="utf-8")
     if python.minor == "{}.{}".format(*sys.version_info):  # Or every worker compiles it, as they all start at once.
         py_compile.compile(str(finder))
-    # Named to be read last: what the job installs, editable or not, comes before the shared venv.
     lines = [f"import site; site.addsitedir({str(each)!a})\n" for each in sites]
-    (site / "zz_nodeagent.pth").write_text("".join([*lines, "import _nodeagent_finder\n"]))
+    (site / SITES_FILE).write_text("".join([*lines, "import _nodeagent_finder\n"]))
 
 
 def adopt_files(shared: Path, venv: Path) -> None:

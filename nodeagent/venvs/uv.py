@@ -45,6 +45,8 @@ class Uv:
         if {"UV_MANAGED_PYTHON", "UV_NO_MANAGED_PYTHON"} & {*self.settings, *self.build_env}:
             del defaults["UV_PYTHON_PREFERENCE"]  # uv refuses the two together.
         fixed = {"UV_CACHE_DIR": str(self.cache), "NO_COLOR": "1", "UV_NO_PROGRESS": "1", "UV_NO_WRAP": "1"}
+        # A venv of symlinks would break as uv's cache is trimmed, and clones could not be told from copies.
+        fixed["UV_LINK_MODE"] = "hardlink"
         return {**defaults, **self.settings, **self.build_env, **self.secrets, **fixed}
 
     def run(self, task: str, *arguments: str | Path, cwd: Path, env: Mapping[str, str] = {}) -> str:

@@ -97,6 +97,8 @@ def resolve(order: Order, node: str) -> str:
 
 def provide(order: Order, node: str, resolution: str | None, search_paths: Mapping[str, str]) -> dict[str, Any]:
     """The `runtime_env` of a worker in this venv. `search_paths` are the group's own PATH and PYTHONPATH, if any."""
+    from nodeagent.venvs import lease
+
     scratch = os.environ.get("NODEAGENT_SCRATCH_DIR") or ray._private.worker._global_node.get_session_dir_path()
     thin = Path(scratch, f"venv-{secrets.token_hex(4)}")
     try:
@@ -108,6 +110,7 @@ def provide(order: Order, node: str, resolution: str | None, search_paths: Mappi
             for name in env.keys() & {"PATH", "PYTHONPATH"}:
                 env[name] = os.pathsep.join(filter(None, [env[name], search_paths.get(name, os.environ.get(name))]))
             _check_versions(venv.python, env)
+        lease.grant(thin)  # The folder outlives the group: the cache may evict the venv once the workers are gone.
     except BaseException:
         shutil.rmtree(thin, ignore_errors=True)
         raise

@@ -13,6 +13,7 @@ from uv import find_uv_bin
 from nodeagent.model import codec
 from nodeagent.venvs.cache import Venv, VenvCache, node_settings
 from nodeagent.venvs.discover import discover
+from tests.support.packages import sdist
 
 PROVIDE = """
 import json, sys
@@ -93,6 +94,29 @@ class Node:
         arguments = [self.folder / "venvs", codec.dumps(self.settings), codec.dumps(found.spec), found.root, thin]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         return subprocess.Popen([sys.executable, "-c", PROVIDE, *arguments], start_new_session=True, **pipes)
+
+
+class Gate:
+    """Holds the build of the sdist `slow` until it is opened."""
+
+    def __init__(self, index, then=""):
+        self._entered, self._open = index.parent / "entered", index.parent / "open"
+        self._entered.touch()
+        build = f"""
+            import time
+            with open({str(self._entered)!r}, "a") as file:
+                file.write("x")
+            while not os.path.exists({str(self._open)!r}):
+                time.sleep(0.02)
+            {then}
+        """
+        sdist(index, "slow", build=build)
+
+    def entries(self):
+        return len(self._entered.read_text())
+
+    def open(self):
+        self._open.touch()
 
 
 def contents(folder):

@@ -12,32 +12,9 @@ from nodeagent.venvs.discover import discover
 from nodeagent.venvs.errors import BuildError
 from tests.support.packages import lock, project, sdist, wheel, write
 from tests.support.waiting import until
-from tests.venvs.node import Node
+from tests.venvs.node import Gate, Node
 
 SECRET = "s3cret-canary"
-
-
-class Gate:
-    """Holds the build of the sdist `slow` until it is opened."""
-
-    def __init__(self, index, then=""):
-        self._entered, self._open = index.parent / "entered", index.parent / "open"
-        self._entered.touch()
-        build = f"""
-            import time
-            with open({str(self._entered)!r}, "a") as file:
-                file.write("x")
-            while not os.path.exists({str(self._open)!r}):
-                time.sleep(0.02)
-            {then}
-        """
-        sdist(index, "slow", build=build)
-
-    def entries(self):
-        return len(self._entered.read_text())
-
-    def open(self):
-        self._open.touch()
 
 
 def crowd(node, code, gate):

@@ -2,13 +2,16 @@ import os
 import platform
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import ray
 
 from nodeagent.errors import NodeagentError, RefusedError
+from nodeagent.venvs import lease
 from nodeagent.workers import Venv, WorkerBuilder, WorkerGroup
 from tests.support import packages
+from tests.support.waiting import until
 from tests.workers.groups import facts, start
 
 PYTHON = platform.python_version()
@@ -57,6 +60,9 @@ def test_extra_is_built_once_on_each_node_and_runs_that_nodes_copy_of_the_code(n
     before = {name: builds(folder) for name, folder in nodes.items()}
     with WorkerGroup(cluster, WorkerBuilder("engine.Engine"), venv="engine") as group:
         seen = ray.get(group.run_all_workers_single_data("where", "positional"))
+        thins = [Path(prefix) for _, _, prefix, *_ in seen]
+        assert not any(map(lease.is_over, thins))
+    until(lambda: all(map(lease.is_over, thins)))  # So the cache may evict the venv, though the cluster lives on.
     for (tag, file, prefix, *named, python), copy in zip(seen, [away, away, home], strict=True):
         assert (tag, file) == ("positional", str(copy / "engine.py"))
         assert prefix.startswith(str(copy.parents[1] / "scratch"))

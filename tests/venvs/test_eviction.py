@@ -15,10 +15,12 @@ from nodeagent.agent.assignment import NodeSettings
 from nodeagent.agent.sweeper import sweep
 from nodeagent.raynode import ray_temp_dir
 from nodeagent.venvs import lease
+from nodeagent.venvs.cache import VenvCache
+from nodeagent.venvs.discover import discover
 from nodeagent.venvs.errors import BuildError
 from tests.support.packages import project, sdist, wheel, write
 from tests.support.waiting import until
-from tests.venvs.node import Gate, Node, contents
+from tests.venvs.node import Gate, Job, Node, contents
 
 MB = 1 << 20
 DAY = 86_400
@@ -184,17 +186,15 @@ def test_eviction_killed_halfway_leaves_nothing_half_there_and_the_next_finishes
     assert list(node.folder.rglob("*.dat")) == []
 
 
-def test_jobs_that_start_during_evictions_get_whole_venvs(node, start):
-    def job():
-        job = start("one")
-        assert job.value("one.VERSION") == "1.0"
-        end(job)
-
-    with ThreadPoolExecutor(1) as pool:
-        jobs = [pool.submit(job) for _ in range(4)]
-        until(lambda: (node.cache.prune(0, 0), jobs[-1].done())[1])
-    for each in jobs:
-        each.result()
+def test_evictions_between_the_steps_of_a_jobs_start_take_nothing_from_it(node, code, tmp_path):
+    spec = discover(project(code, "demo", ["alpha"], backend="uv_build"), []).spec
+    evicted = []
+    folders = node.folder / "venvs", node.folder / "uv-cache"
+    cache = VenvCache(*folders, node.settings, progress=lambda step: evicted.append(node.cache.prune(0, 0)))
+    job = Job(cache.provide(spec, code, None, {}, tmp_path / "thin"), code, ())
+    assert evicted
+    assert not any(evicted)
+    assert job.importable("alpha", "demo") == ["alpha", "demo"]
 
 
 def test_leased_venv_is_in_use_until_its_pythons_have_come_and_gone(node, start):

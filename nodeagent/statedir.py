@@ -3,6 +3,8 @@
 import fcntl
 import os
 import struct
+import threading
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,6 +30,24 @@ def write_atomically(path: Path, text: str, *, durable: bool = False) -> None:
             file.flush()
             os.fsync(file.fileno())
     temporary.replace(path)
+    if durable:
+        sync(path.parent)
+
+
+def sync(*paths: Path) -> None:
+    """Waits until these files, or these folders' entries, would survive a power cut."""
+    for path in paths:
+        with suppress(OSError):  # It has been removed since, or its file system cannot do this.
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+
+def sync_in_background(*paths: Path) -> None:
+    """For a caller that cannot wait: behind a checkpoint, a sync takes seconds."""
+    threading.Thread(target=sync, args=paths, daemon=True).start()
 
 
 class StateDir:

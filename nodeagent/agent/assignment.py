@@ -8,7 +8,11 @@ from pathlib import Path
 from nodeagent.model.attempt import Launch
 
 OWNER_VARIABLE = "NODEAGENT_ATTEMPT_ID"
-RESULT_FILE = "result.json"
+KILLED = ("supervisor_killed", "the attempt's supervisor was killed")  # A failure's code and message.
+
+# What a supervisor writes beside the agent's record of its attempt.
+BEGUN_FILE = "begun"  # Without it, nothing has run.
+RESULT_FILE = "result.json"  # The final report. Before that, the latest with a failure or an exit code.
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,11 @@ class NodeSettings:
     warning: str | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     build_settings: Mapping[str, str] = field(default_factory=dict, repr=False)  # May hold an index's password.
+    max_log_size: int = 1 << 30  # For each worker.
+    kill_timeout: float = 60.0  # Seconds after SIGKILL at which a process counts as unkillable.
+    keep_files: float = 7 * 86_400.0  # Seconds for which a finished attempt's logs and files stay.
+    cache_budget: int = 100 << 30
+    keep_cache: float = 30 * 86_400.0
 
     @property
     def venv_cache(self) -> Path:
@@ -50,6 +59,10 @@ class Assignment:
     @property
     def workspace(self) -> "Workspace":
         return self.node.workspace(self.attempt_id)
+
+    @property
+    def record(self) -> Path:
+        return self.node.records / self.attempt_id
 
     @property
     def code(self) -> Path:
@@ -90,6 +103,11 @@ class Workspace:
     def scratch(self) -> Path:
         """Removed when the attempt ends."""
         return self.root / "scratch"
+
+    @property
+    def progress(self) -> Path:
+        """A job that is silent touches it, to show that it has not stalled."""
+        return self.scratch / "progress"
 
     @property
     def places(self) -> Path:

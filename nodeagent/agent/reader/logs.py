@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from nodeagent.agent.assignment import Workspace
+from nodeagent.agent.supervisor.log_files import StoredLog, stored_logs
 from nodeagent.model.attempt import SETUP_LOG
 from nodeagent.model.node import LogsQuery, Piece
 
@@ -16,16 +17,17 @@ _IN_MODIFY = 0x2
 # One print() can be several writes. An unfinished line waits this long for its end, so that other ranks' lines do not
 # land in the middle of it; then it goes as it is, as a progress bar must.
 _LINE_PATIENCE = 0.2
+_GAP_NOTICE = b"\n[nodeagent: log truncated: %d bytes were dropped here, to stay within the node's max_log_size]\n"
 
 
 class _Tail:
-    def __init__(self, path: Path, offset: int) -> None:
+    def __init__(self, name: str, offset: int) -> None:
         self.waiting_since: float | None = None  # When an unfinished line was first seen.
-        self._name, self._offset = path.stem, offset
-        self._fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
+        self._name, self._offset = name, offset
 
-    def read(self, *, patient: bool) -> Piece | None:
-        found = data = os.pread(self._fd, _CHUNK_BYTES, self._offset)
+    def read(self, log: StoredLog, *, patient: bool) -> Piece | None:
+        start, found = log.read(self._offset, _CHUNK_BYTES)
+        data = found
         overdue = self.waiting_since is not None and time.monotonic() - self.waiting_since >= _LINE_PATIENCE
         whole_lines = data[: data.rfind(b"\n") + 1]
         if len(data) == _CHUNK_BYTES:
@@ -36,30 +38,33 @@ class _Tail:
             self.waiting_since = None
         elif data or self.waiting_since is None:
             self.waiting_since = time.monotonic()
-        self._offset += len(data)
-        return Piece(data, self._name, self._offset - len(data)) if data else None
+        if not data:
+            return None
+        # The notice stands in for the last bytes of the gap, so the piece still ends where the next one starts.
+        notice = _GAP_NOTICE % (start - self._offset) if start > self._offset else b""
+        self._offset = start + len(data)
+        return Piece(notice + data, self._name, start - len(notice))
 
-    def rest(self) -> Iterator[Piece]:
+    def rest(self, log: StoredLog) -> Iterator[Piece]:
         """Up to the size that it has now, or a fast writer would keep `logs` from ever returning."""
-        size = os.fstat(self._fd).st_size
-        while self._offset < size and (piece := self.read(patient=False)):
+        size = log.size()
+        while self._offset < size and (piece := self.read(log, patient=False)):
             yield piece
 
 
 def read_logs(workspace: Workspace, query: LogsQuery, ended_fd: int) -> Iterator[Piece]:
     tails: dict[str, _Tail] = {}
 
-    def current_tails() -> list[_Tail]:
-        for path in workspace.logs.glob("*.log"):
-            name = path.stem
-            if name not in tails and query.name in (None, name) and (name == SETUP_LOG or name.isdecimal()):
-                tails[name] = _Tail(path, query.offsets.get(name, 0))
-        return [tails[name] for name in sorted(tails, key=lambda name: -1 if name == SETUP_LOG else int(name))]
+    def current_tails() -> Iterator[tuple[_Tail, StoredLog]]:
+        logs = stored_logs(workspace.logs)
+        names = [name for name in logs if query.name in (None, name) and (name == SETUP_LOG or name.isdecimal())]
+        for name in sorted(names, key=lambda name: -1 if name == SETUP_LOG else int(name)):
+            yield tails.setdefault(name, _Tail(name, query.offsets.get(name, 0))), logs[name]
 
     if query.follow:
         changes = _watch(workspace.logs)
         while True:
-            pieces = [piece for tail in current_tails() if (piece := tail.read(patient=True))]
+            pieces = [piece for tail, log in current_tails() if (piece := tail.read(log, patient=True))]
             yield from pieces
             sleepless = changes is None or any(tail.waiting_since for tail in tails.values())
             timeout = 0 if pieces else _LINE_PATIENCE / 2 if sleepless else None
@@ -68,8 +73,8 @@ def read_logs(workspace: Workspace, query: LogsQuery, ended_fd: int) -> Iterator
                 break
             if changes is not None and ready:
                 os.read(changes, 65536)
-    for tail in current_tails():
-        yield from tail.rest()
+    for tail, log in current_tails():
+        yield from tail.rest(log)
 
 
 def _watch(folder: Path) -> int | None:

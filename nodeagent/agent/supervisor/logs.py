@@ -1,23 +1,27 @@
-"""A process's output, copied to a file byte for byte.
+"""A process's output, copied to disk byte for byte.
 
 It goes through a pipe because `echo > /dev/stderr` reopens its target, and would empty a file.
 """
 
 import fcntl
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from nodeagent.agent.supervisor.log_files import CappedFile, stored_logs
 from nodeagent.agent.supervisor.reactor import Reactor
+from nodeagent.model.attempt import LogEnd
 
 _PIPE_BYTES = 1 << 20
 _TAIL_BYTES = 256 * 1024  # More than any secret, so that none is cut in two and missed by the redaction.
+_END_BYTES = 4096
+_ALL_ENDS_BYTES = 64 * 1024
 
 
 class Log:
-    def __init__(self, reactor: Reactor, path: Path) -> None:
-        self._path = path
-        self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    def __init__(self, reactor: Reactor, path: Path, cap: int, on_output: Callable[[], None]) -> None:
+        self._path, self._file, self._on_output = path, CappedFile(path, cap), on_output
         # We keep `writer` open too, so the pipe never reads as ended: a process's exit is known from its exit.
         self._reader, self.writer = os.pipe()
         os.set_blocking(self._reader, False)
@@ -35,17 +39,25 @@ class Log:
 
     def write(self, data: bytes) -> None:
         with suppress(OSError):  # A full disk costs log lines, not the run.
-            while data:
-                data = data[os.write(self._file, data) :]
+            self._file.write(data)
+        self._on_output()
 
     def tail(self) -> str:
         self.drain()
-        try:
-            with self._path.open("rb") as file:
-                file.seek(max(os.fstat(file.fileno()).st_size - _TAIL_BYTES, 0))
-                return file.read().decode(errors="surrogateescape")
-        except OSError:
-            return ""
+        with suppress(OSError, KeyError):
+            _, data = stored_logs(self._path.parent)[self._path.stem].end(_TAIL_BYTES)
+            return data.decode(errors="surrogateescape")
+        return ""
+
+
+def log_ends(folder: Path) -> tuple[LogEnd, ...]:
+    ends = []
+    with suppress(OSError):
+        logs = {name: log for name, log in sorted(stored_logs(folder).items()) if log.size()}
+        for name, log in logs.items():
+            offset, data = log.end(min(_END_BYTES, _ALL_ENDS_BYTES // len(logs)))
+            ends.append(LogEnd(name, offset, data.decode(errors="surrogateescape")))
+    return tuple(ends)
 
 
 def last_lines(text: str, count: int = 20) -> str:

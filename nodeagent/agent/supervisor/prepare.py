@@ -3,14 +3,13 @@
 import json
 import os
 import shutil
-import signal
-import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nodeagent.agent.assignment import Assignment, Places
-from nodeagent.agent.supervisor import code, ray_node, setup, variables
+from nodeagent.agent.assignment import OWNER_VARIABLE, Assignment, Places
+from nodeagent.agent.supervisor import code, ray_node, setup, stacks, variables
+from nodeagent.agent.supervisor.reactor import Reactor
 from nodeagent.errors import NodeagentError, RefusedError
 from nodeagent.model import codec
 from nodeagent.model.status import Failure
@@ -38,25 +37,20 @@ class Update:
     failure: Failure | None = None
 
 
-def fork(assignment: Assignment, snapshot_fd: int | None, resolution: str | None, log_fd: int) -> int:
+def fork(reactor: Reactor, assignment: Assignment, snapshot_fd: int | None, resolution: str | None, log_fd: int) -> int:
     """Returns the pipe that its updates arrive on. The snapshot is the fork's from now on."""
     reader, writer = os.pipe()
-    if os.fork() != 0:
-        os.close(writer)
-        if snapshot_fd is not None:
-            os.close(snapshot_fd)
-        return reader
-    try:
-        signal.set_wakeup_fd(-1)
-        for number in (signal.SIGCHLD, signal.SIGTERM):
-            signal.signal(number, signal.SIG_DFL)
+
+    def work() -> None:
         with open(writer, "w") as pipe:
             preparer = _Preparer(assignment, log_fd, lambda update: print(codec.dumps(update), file=pipe, flush=True))
             preparer.run(snapshot_fd, resolution)
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(0)
+
+    reactor.fork(work)
+    os.close(writer)
+    if snapshot_fd is not None:
+        os.close(snapshot_fd)
+    return reader
 
 
 class _Preparer:
@@ -96,6 +90,8 @@ class _Preparer:
         if self._spec.setup:
             self._progress("sourcing the set-up script")
             env = setup.source(self._spec.setup, assignment, env, self._log_fd)
+        if self._spec.stall:
+            env = stacks.install_hook(assignment.workspace.scratch, env)
         if snapshot_fd is not None:
             (assignment.workspace.scratch / LISTING_FILE).write_text(json.dumps(code.listing(assignment.code)))
         if not self._spec.ray:
@@ -115,7 +111,8 @@ class _Preparer:
         self._failure_code = "build_failed"
         node, launch = self._assignment.node, self._assignment.launch
         folder, scratch, spec = self._assignment.code, self._assignment.workspace.scratch, self._spec.group.venv
-        cache = VenvCache(node.venv_cache, Path(node.uv_cache), node.build_settings, self._progress)
+        settings = {**node.build_settings, OWNER_VARIABLE: self._assignment.attempt_id}  # Builds can be orphaned too.
+        cache = VenvCache(node.venv_cache, Path(node.uv_cache), settings, self._progress)
         if not spec.locked and launch.is_first:
             resolution = resolution or cache.resolve(spec, folder, launch.secrets)
             self._tell(Update(resolution=resolution))
@@ -143,6 +140,7 @@ class _Preparer:
                 link = assignment.code / output
                 code.link_output(_inside(link.parent, assignment.code) / link.name, assignment.output_dir)
         assignment.output_dir.mkdir(parents=True, exist_ok=True)
+        assignment.workspace.progress.touch()
         places = Places(str(assignment.code), str(assignment.workdir), str(assignment.output_dir))
         assignment.workspace.places.write_text(codec.dumps(places))
 

@@ -1,35 +1,54 @@
-"""A small event loop over pipes, sockets and child exits."""
+"""A small event loop over pipes, sockets, child exits and deadlines."""
 
+import ctypes
+import math
 import os
 import selectors
 import signal
 import subprocess
 import time
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from nodeagent.agent.supervisor import family
+
+NEVER = math.inf
+_TFD_TIMER_ABSTIME = 1
+
+
+def now() -> float:
+    """The clock of every deadline. Nobody sets it, and it runs on while the host is suspended, as a lease does."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
 class Reactor:
     def __init__(self, on_terminate: Callable[[], None]) -> None:
         self._selector = selectors.DefaultSelector()
         self._on_exit: dict[int, Callable[[int], None]] = {}
+        self._deadlines: dict[Callable[[], None], float] = {}
         self._on_terminate = on_terminate
         self._signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         for number in (signal.SIGCHLD, signal.SIGTERM):
             signal.signal(number, lambda number, frame: None)
         self.watch(self._signals, self._signalled)
+        self._alarm = _Alarm()
+        self.watch(self._alarm.descriptor, lambda: None)
 
-    def watch(self, descriptor: int, on_readable: Callable[[], object]) -> None:
-        self._selector.register(descriptor, selectors.EVENT_READ, on_readable)
+    def watch(self, descriptor: int, on_ready: Callable[[], object], *, writing: bool = False) -> None:
+        self._selector.register(descriptor, selectors.EVENT_WRITE if writing else selectors.EVENT_READ, on_ready)
 
     def unwatch(self, descriptor: int) -> None:
-        self._selector.unregister(descriptor)
+        if descriptor in self._selector.get_map():
+            self._selector.unregister(descriptor)
 
     def watch_child(self, pid: int, on_exit: Callable[[int], None]) -> None:
         self._on_exit[pid] = on_exit
+
+    def call_at(self, deadline: float, callback: Callable[[], None]) -> None:
+        """A callback has one deadline at most: this replaces any other."""
+        self._deadlines[callback] = deadline
 
     def spawn(
         self, command: Sequence[str], env: Mapping[str, str], cwd: Path, output: int, on_exit: Callable[[int], None]
@@ -42,26 +61,61 @@ class Reactor:
         self.watch_child(process.pid, on_exit)
         return process.pid
 
-    def run_until(self, done: Callable[[], object], timeout: float | None = None) -> None:
-        deadline = None if timeout is None else time.monotonic() + timeout
-        while not done():
-            if deadline is not None and (timeout := deadline - time.monotonic()) <= 0:
-                return
-            for key, _ in self._selector.select(timeout):
+    def fork(self, work: Callable[[], None], on_exit: Callable[[int], None] = lambda status: None) -> None:
+        """For work that may block, which no deadline here must wait for."""
+        parent = os.getpid()
+        if pid := os.fork():
+            self.watch_child(pid, on_exit)
+            return
+        try:
+            family.die_with(parent)  # It holds our leases and our socket.
+            signal.set_wakeup_fd(-1)
+            for number in (signal.SIGCHLD, signal.SIGTERM):
+                signal.signal(number, signal.SIG_DFL)
+            work()
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(0)
+
+    def run_until(self, done: Callable[[], object], deadline: float = NEVER) -> None:
+        while not done() and now() < deadline:
+            self._alarm.set(min([deadline, *self._deadlines.values()]))
+            for key, _ in self._selector.select():
                 if self._selector.get_map().get(key.fd) is key:  # An earlier callback may have closed it.
                     key.data()
+            for callback in list(self._deadlines):  # Last, since an order that has just arrived may have moved one.
+                if self._deadlines[callback] <= now():
+                    del self._deadlines[callback]
+                    callback()
 
-    def kill_all(self) -> None:
-        family.kill_all(self._exited)
+    def reap(self) -> bool:
+        """Says whether any child is left."""
+        return family.reap(self._exited)
 
     def _signalled(self) -> None:
         if signal.SIGTERM in os.read(self._signals, 4096):
             self._on_terminate()
-        family.reap(self._exited)
+        self.reap()
 
     def _exited(self, pid: int, code: int) -> None:
         if on_exit := self._on_exit.pop(pid, None):
             on_exit(code)
+
+
+class _Alarm:
+    """A timerfd. The selector's own timeout stands still during a suspend, and overflows at 25 days."""
+
+    def __init__(self) -> None:
+        self._libc = ctypes.CDLL(None, use_errno=True)
+        self.descriptor = int(self._libc.timerfd_create(time.CLOCK_BOOTTIME, os.O_CLOEXEC))
+        if self.descriptor < 0:
+            raise OSError(ctypes.get_errno(), "cannot make a timer")
+
+    def set(self, deadline: float) -> None:
+        nanoseconds = 0 if deadline == NEVER else max(math.ceil(deadline * 1e9), 1)  # Zero disarms it.
+        itimerspec = (ctypes.c_long * 4)(0, 0, *divmod(nanoseconds, 10**9))
+        self._libc.timerfd_settime(self.descriptor, _TFD_TIMER_ABSTIME, itimerspec, None)
 
 
 class Lines:
@@ -82,6 +136,8 @@ class Lines:
     def _read(self) -> None:
         try:
             data = os.read(self._descriptor, 1 << 20)
+        except BlockingIOError:
+            return
         except ConnectionError:
             data = b""
         *lines, self._pending = (self._pending + data).split(b"\n")

@@ -1,9 +1,11 @@
 """The environment variables of a job's processes. Nothing gets in that is not named here."""
 
 import os
+import time
 from collections.abc import Mapping, Sequence
 
 from nodeagent.agent.assignment import OWNER_VARIABLE, Assignment
+from nodeagent.agent.supervisor import torchrun
 from nodeagent.home import user_name
 from nodeagent.model.attempt import Bundle
 
@@ -22,6 +24,7 @@ def for_node(assignment: Assignment, venv_env: Mapping[str, str], venv_path: Seq
         "PATH": _SYSTEM_PATH,
         "PYTHONUNBUFFERED": "1",
         "VLLM_HOST_IP": node.address,
+        **torchrun.patience(launch.spec.grace),
         # Like torchrun: otherwise each of a node's workers starts a thread for every core.
         **({"OMP_NUM_THREADS": "1"} if sum(bundle.workers for bundle in launch.bundles) > 1 else {}),
         **venv_env,
@@ -41,6 +44,7 @@ def for_node(assignment: Assignment, venv_env: Mapping[str, str], venv_path: Seq
         "NODEAGENT_CODE_DIR": str(assignment.code),
         "NODEAGENT_OUTPUT_DIR": str(assignment.output_dir),
         "NODEAGENT_SCRATCH_DIR": str(assignment.workspace.scratch),
+        "NODEAGENT_PROGRESS_FILE": str(assignment.workspace.progress),
         "NODEAGENT_VENV_CACHE": str(node.venv_cache),
         **({"NODEAGENT_SIMULATED": "1"} if node.simulated else {}),
         **pinned(assignment, launch.bundles),
@@ -56,6 +60,11 @@ def pinned(assignment: Assignment, bundles: Sequence[Bundle]) -> dict[str, str]:
         "NODEAGENT_GPU_UUIDS": ",".join(uuid for _, uuid in gpus),
         OWNER_VARIABLE: assignment.attempt_id,
     }
+
+
+def deadline(time_limit: float | None) -> dict[str, str]:
+    """For workers that start now. Ray's daemons, and so its actors, get it earlier, and are told a little too early."""
+    return {} if time_limit is None else {"NODEAGENT_DEADLINE": str(int(time.time() + time_limit))}
 
 
 def for_rank(assignment: Assignment, bundle: Bundle, rank: int, address: str, port: int) -> dict[str, str]:

@@ -1,0 +1,129 @@
+"""This node's workers: starting them, signalling them, and noting how they exit."""
+
+import os
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+
+from nodeagent.agent.assignment import Assignment
+from nodeagent.agent.supervisor import family, signals, stacks, torchrun
+from nodeagent.agent.supervisor.logs import Log
+from nodeagent.agent.supervisor.reactor import Reactor, now
+from nodeagent.agent.supervisor.reporter import Reporter
+from nodeagent.model.attempt import Bundle, WorkerReport
+
+_STACKS_NOTICE = "\n[nodeagent: the job has stalled; its stacks follow]\n"
+_HOLD_MARGIN = 2.0  # Seconds before torchrun's own timer at which it is held back.
+
+
+@dataclass
+class _Worker:
+    bundle: Bundle
+    log: Log
+    report: WorkerReport
+
+
+class Workers:
+    def __init__(self, assignment: Assignment, reactor: Reactor, reporter: Reporter) -> None:
+        self._assignment, self._reactor, self._reporter = assignment, reactor, reporter
+        self._spec = assignment.launch.spec
+        self._supervisor = os.getpid()
+        self._workers: list[_Worker] = []
+
+    @property
+    def _reports(self) -> tuple[WorkerReport, ...]:
+        return tuple(worker.report for worker in self._workers)
+
+    @property
+    def all_exited(self) -> bool:
+        """Never, on a Ray node that has no driver."""
+        return bool(self._workers) and all(report.exit_code is not None for report in self._reports)
+
+    def start(self, rank: int, bundle: Bundle, env: Mapping[str, str], log: Log) -> bool:
+        """Says whether it could."""
+        command = self._spec.group.command
+        self._workers.append(worker := _Worker(bundle, log, WorkerReport(rank)))
+        try:
+            pid = self._reactor.spawn(command, env, self._assignment.workdir, log.writer, partial(self._exited, worker))
+        except OSError as error:
+            missing = isinstance(error, FileNotFoundError)
+            message = f"rank {rank} cannot run {command[0]}: {'no such command' if missing else error.strerror}"
+            hint = f"python {command[0]}" if command[0].endswith(".py") else "--shell" if " " in command[0] else None
+            self._note_exit(worker, 127 if missing else 126, message, hint)  # As a shell's.
+            return False
+        worker.report = WorkerReport(rank, pid)
+        self._reporter.note(workers=self._reports)
+        return True
+
+    def warn(self, number: int) -> None:
+        def send() -> None:
+            for _, roots in self._running(family.children(self._supervisor)):
+                signals.warn(roots, number)
+
+        self._in_fork(send)
+
+    def save_stacks(self, on_done: Callable[[], None]) -> None:
+        self._in_fork(self._save_stacks, on_done)
+
+    def terminate(self, deadline: float) -> None:
+        """Sends SIGTERM, and waits for more than the workers: a shell dies at once, while its trainer is saving."""
+        if not self._workers or self.all_exited:
+            return
+        running = self._running(family.children(self._supervisor))
+        groups = signals.terminate([root for _, roots in running for root in roots])
+
+        def all_gone() -> bool:
+            groups.intersection_update([group for group in groups if signals.signal_group(group, 0)])
+            return not groups
+
+        if deadline > now() + torchrun.TIMER:
+            self._reactor.run_until(all_gone, now() + torchrun.TIMER - _HOLD_MARGIN)
+            if groups:
+                processes = family.walk(family.children(self._supervisor))
+                self._in_fork(partial(torchrun.hold_back, (each for each in processes if each.group in groups)))
+        self._reactor.run_until(all_gone, deadline)
+
+    def _running(self, children: list[family.Process]) -> list[tuple[_Worker, list[family.Process]]]:
+        """Each with its own process, and the orphans in its session."""
+        running = [worker for worker in self._workers if worker.report.exit_code is None]
+        return [(worker, [each for each in children if each.session == worker.report.pid]) for worker in running]
+
+    def _save_stacks(self) -> None:
+        children = family.children(self._supervisor)
+        actors = list(stacks.by_actor(children)) if self._spec.ray else []
+        owned, logs = list(actors), {}
+        for worker, roots in self._running(children):
+            if self._spec.ray:
+                own = [("driver", each) for each in family.walk(roots)]
+            else:
+                own = list(stacks.by_rank(roots, f"rank-{worker.report.rank}"))
+            owned += own
+            logs[worker.log] = dict.fromkeys(owner for owner, _ in own + actors)
+        texts, node = stacks.collect(owned), self._assignment.node.name
+        for log, owners in logs.items():  # First, since the output folder may be on the file server that hangs.
+            with open(log.writer, "w", encoding="utf-8", closefd=False) as pipe:
+                pipe.writelines([_STACKS_NOTICE, *(texts[owner] for owner in owners)])
+        folder = self._assignment.output_dir / "stacks" / f"attempt-{self._assignment.launch.attempt}"
+        folder.mkdir(parents=True, exist_ok=True)
+        for owner, text in texts.items():
+            (folder / f"{owner}-on-{node}.txt").write_text(text, encoding="utf-8")
+
+    def _in_fork(self, work: Callable[[], None], on_done: Callable[[], None] = lambda: None) -> None:
+        with suppress(OSError):  # A host that cannot fork must still see the attempt stopped properly.
+            self._reactor.fork(work, lambda status: on_done())
+            return
+        on_done()
+
+    def _exited(self, worker: _Worker, status: int) -> None:
+        who = "the driver" if self._spec.ray else f"rank {worker.report.rank}"
+        self._note_exit(worker, 128 - status if status < 0 else status, f"{who} {family.describe_exit(status)}")
+
+    def _note_exit(self, worker: _Worker, exit_code: int, message: str, hint: str | None = None) -> None:
+        worker.report = replace(worker.report, exit_code=exit_code)
+        if exit_code == 0 or self._reporter.stopping:
+            self._reporter.record(workers=self._reports)
+            return
+        self._reporter.note(workers=self._reports)
+        details = {"rank": worker.report.rank, "gpus": worker.bundle.gpus, "exit_code": exit_code, "hint": hint}
+        self._reporter.fail("worker_failed", message, worker.log.tail(), **details)

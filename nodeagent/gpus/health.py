@@ -73,9 +73,14 @@ _DISPLAY_BYTES = 2 * _GIB  # Room for a desktop with a browser.
 _MAX_NAMED = 3
 
 
+def is_benign(code: int) -> bool:
+    """Whether an Xid is an application's, or does no harm, whatever the driver's recovery action."""
+    return code in _APPLICATION_XIDS or code in _HARMLESS_XIDS
+
+
 def judge_xid(xid: Xid) -> Verdict | None:
-    """None for an Xid that an application caused, or that does no harm."""
-    if xid.code in _APPLICATION_XIDS or xid.code in _HARMLESS_XIDS:
+    """None if the GPU is fit for new jobs."""
+    if is_benign(xid.code):
         return None
     driver = _judge_action(xid.recovery_action)
     if xid.code in _FATAL_XIDS:

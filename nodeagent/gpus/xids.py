@@ -13,6 +13,7 @@ from typing import Any
 
 import pynvml
 
+from nodeagent.gpus.health import is_benign
 from nodeagent.gpus.reader import GpuListener
 from nodeagent.model.gpu import Xid
 
@@ -76,7 +77,9 @@ class XidWatch:
             events.seen[code] += 1
             if events.seen[code] > self._passed_on[code] and not self._closed.is_set():
                 self._passed_on[code] += 1
-                self._listener.xid(Xid(self._uuid, code, self._prompt_recovery_action()))
+                # A crashing job raises benign Xids in bursts, and a question for each would hold up a grave one.
+                action = None if is_benign(code) else self._prompt_recovery_action()
+                self._listener.xid(Xid(self._uuid, code, action))
 
     def _prompt_recovery_action(self) -> int | None:
         """None unless the driver answers at once: the fault behind an Xid may well block the question."""

@@ -68,6 +68,23 @@ def test_xids_arrive_during_a_hang_after_its_deadline_and_once_it_is_over(host, 
     assert watched.codes() == [119, 120, 13]
 
 
+def test_xid_that_a_hung_child_and_its_hung_successor_both_hear_arrives_once(host, run, watch):
+    watched = watch(deadline=1)
+    until(lambda: watched.sample().gpus)
+    host.set(values={1: {"hang": 1}})
+    assert watched.sample().error
+
+    async def scenario():
+        caller = asyncio.create_task(watched.sampler.sample())
+        await asyncio.to_thread(until, lambda: caller.done() or len(host.hung_pids()) == 2)
+        host.raise_xids(0, 31)
+        await caller
+
+    run(scenario())
+    watched.wait_for_xids(1)
+    assert watched.codes() == [31]
+
+
 def test_gpu_lost_with_no_xid_is_noticed_at_once_and_watched_again_when_it_returns(host, watch):
     watched = watch()
     host.set(lost=[0])

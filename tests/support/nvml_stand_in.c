@@ -57,17 +57,18 @@ static u64 item(int slot, const char *list, unsigned position) {
 }
 
 /* Blocks for as long as the state says so, leaving a file by which a test can tell who is waiting. */
-static void hang(void) {
+static void hang(int slot) {
     char path[4096];
     snprintf(path, sizeof path, "%s.hung.%d", getenv("NVML_STAND_IN_STATE"), (int)getpid());
     FILE *mark = fopen(path, "w");
     if (mark) fclose(mark);
-    while (number(HOST, "hang")) usleep(20000);
+    while (number(slot, "hang")) usleep(20000);
 }
 
 static int error_of(int slot, const char *function) {
     if (number(HOST, "noisy")) dprintf(STDOUT_FILENO, "WARNING: %s was called\n{", function);
-    if (number(HOST, "hang")) hang();
+    if (number(HOST, "hang")) hang(HOST);
+    if (number(slot, "hang")) hang(slot);
     return number(slot, function);
 }
 

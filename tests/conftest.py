@@ -4,7 +4,7 @@ import pytest
 from hypothesis import settings
 
 from nodeagent.raynode import QUIET_ENV
-from tests.support import seal, wheels
+from tests.support import seal, uv_cache, wheels
 
 pytest_plugins = ["tests.support.nvml", "tests.support.shell"]
 
@@ -15,7 +15,7 @@ settings.load_profile("seeded")
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config):
     if not seal.is_sealed() and not hasattr(config, "workerinput"):
-        wheels.download()
+        wheels.prepare()
         seal.enter(config)
 
 
@@ -29,7 +29,10 @@ def closed_world(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     (home / ".gitconfig").write_text("[user]\nname = test\nemail = test@example.com\n")
-    with pytest.MonkeyPatch.context() as patch:
+    with (
+        uv_cache.lent(wheels.UV_CACHE, tmp_path_factory.mktemp("uv-cache")) as cache,
+        pytest.MonkeyPatch.context() as patch,
+    ):
         for name in list(os.environ):
             if name.startswith(("RAY_", "UV_", "XDG_", "NODEAGENT_", "CUDA_")) or name.lower().endswith("_proxy"):
                 patch.delenv(name)
@@ -37,7 +40,7 @@ def closed_world(tmp_path_factory):
             **QUIET_ENV,
             "HOME": home,
             "NODEAGENT_LOCK_DIR": tmp_path_factory.getbasetemp().parent,
-            "UV_CACHE_DIR": tmp_path_factory.mktemp("uv-cache"),
+            "UV_CACHE_DIR": cache,
             "UV_FIND_LINKS": wheels.WHEELS,
             "UV_OFFLINE": "1",
             "UV_PYTHON_DOWNLOADS": "never",

@@ -1,5 +1,6 @@
 """A folder of real wheels, downloaded before the session is sealed. It is the only index that tests have."""
 
+import fcntl
 import importlib.util
 import subprocess
 import sys
@@ -7,8 +8,11 @@ import tomllib
 from importlib.metadata import version
 from pathlib import Path
 
+from tests.support import uv_cache
+
 REPO = Path(__file__).parents[2]
 WHEELS = REPO / ".wheels"
+UV_CACHE = WHEELS / "uv-cache"
 RAY = version("ray")
 OLDER_RAY = "2.52.1"
 
@@ -25,16 +29,33 @@ if importlib.util.find_spec("torch"):
     WANTED.append(["torch==2.13.0"])
 
 
-def download():
-    done = WHEELS / "downloaded.txt"
-    have = done.read_text().splitlines() if done.exists() else []
-    for requirements in WANTED:
-        line = f"{sys.implementation.cache_tag} {' '.join(requirements)}"
-        if line not in have:
-            print(f"downloading wheels for the tests: {' '.join(requirements)}", file=sys.stderr)
-            pip = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:", "--dest", WHEELS]
-            result = subprocess.run([*pip, *requirements], capture_output=True, text=True)
-            if result.returncode != 0:
-                sys.exit(result.stderr)
-            with done.open("a") as file:
-                print(line, file=file)
+def prepare():
+    """Does what no earlier run has done."""
+    WHEELS.mkdir(exist_ok=True)
+    with (WHEELS / "downloaded.txt").open("a+") as record:
+        fcntl.flock(record, fcntl.LOCK_EX)
+        record.seek(0)
+        done = record.read().splitlines()
+        for requirements in WANTED:
+            downloaded = f"{sys.implementation.cache_tag} {' '.join(requirements)}"
+            if downloaded not in done:
+                _download(requirements)
+                print(downloaded, file=record, flush=True)
+        # After every download, since a later one may bring a newer version, which uv would then choose.
+        unpacked = f"uv {version('uv')} unpacked {WANTED} for {sys.implementation.cache_tag} in {UV_CACHE}"
+        if unpacked not in done:
+            print("unpacking the wheels for the tests", file=sys.stderr)
+            uv_cache.fill(UV_CACHE, WHEELS, WANTED)
+            print(unpacked, file=record)
+
+
+def _download(requirements):
+    print(f"downloading wheels for the tests: {' '.join(requirements)}", file=sys.stderr)
+    pip = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:", "--dest", WHEELS]
+    result = subprocess.run([*pip, *requirements], capture_output=True, text=True)
+    if result.returncode != 0:
+        sys.exit(result.stderr)
+
+
+if __name__ == "__main__":
+    prepare()

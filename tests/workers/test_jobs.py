@@ -2,12 +2,14 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from uv import find_uv_bin
 
 from tests.support import packages, wheels
 from tests.support.ray_cluster import RayNode, ray_cluster
@@ -54,6 +56,14 @@ def second_python(folder):
     return str(shutil.copy(os.path.realpath(sys.executable), folder / "bin"))
 
 
+def uv_with_the_tests_cache(folder):
+    """With --build-env, a node gives uv a cache of its own, in which Ray is neither unpacked nor compiled."""
+    command = shlex.join(["env", f"UV_CACHE_DIR={os.environ['UV_CACHE_DIR']}", find_uv_bin()])
+    uv = packages.write(folder, {"uv": f'#!/bin/sh\nexec {command} "$@"\n'}) / "uv"
+    uv.chmod(0o755)
+    return str(uv)
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_lasting_cluster_runs_the_submitted_code_in_venvs_built_as_its_agent_builds(shell, tmp_path):
@@ -68,7 +78,8 @@ def test_lasting_cluster_runs_the_submitted_code_in_venvs_built_as_its_agent_bui
     project.write_text(project.read_text().replace(">=3.11", "=={}.{}.*".format(*sys.version_info)))
     packages.lock(shell.cwd)
     python = second_python(tmp_path / "python")
-    shell.up("--simulate", "1x1", env={"CUDA_HOME": "/the/nodes/cuda"})
+    uv = uv_with_the_tests_cache(tmp_path)
+    shell.up("--simulate", "1x1", env={"CUDA_HOME": "/the/nodes/cuda", "NODEAGENT_UV": uv})
     flags = ["--python", python, "--build-env", "ARCH=9", "--secret", "BUILD_TOKEN", "--group-venv", "one"]
     shell("ray", "start", "dev", "--gpus", 1, *flags, env={"BUILD_TOKEN": "sesame"})
     edit(shell.cwd)

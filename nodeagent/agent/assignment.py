@@ -12,7 +12,7 @@ KILLED = ("supervisor_killed", "the attempt's supervisor was killed")  # A failu
 
 # What a supervisor writes beside the agent's record of its attempt.
 BEGUN_FILE = "begun"  # Without it, nothing has run.
-RESULT_FILE = "result.json"  # The final report. Before that, the latest with a failure or an exit code.
+RESULT_FILE = "result.json"  # The final report. Before that, the latest with a start, an exit or a failure.
 
 
 @dataclass(frozen=True)

@@ -189,7 +189,7 @@ class Supervisor:
             if not self._workers.start(rank, bundle, {**env, **deadline}, log):
                 raise _Stopped
         self._silence.start()
-        self._reporter.update(phase=Phase.RUNNING)
+        self._reporter.record(phase=Phase.RUNNING)
         self._until(lambda: self._workers.all_exited)
 
     def _stop(self) -> None:

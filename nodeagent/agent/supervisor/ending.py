@@ -19,14 +19,15 @@ _RAY_FAILURES = ("ray_failed", "head_died", "node_died")
 
 def kill_all(reactor: Reactor, timeout: float = NEVER) -> str | None:
     """Returns once no descendant is left or, after `timeout`, with a sentence about those that are."""
+    left: list[family.Process] = []
 
     def all_gone() -> bool:
-        return not (reactor.reap() and _kill_descendants())
+        left[:] = _kill_descendants() if reactor.reap() else []
+        return not reactor.reap()
 
     reactor.run_until(all_gone, now() + timeout)
-    if survivors := reactor.reap() and _kill_descendants():
-        return family.describe_survivors({each.pid: each.name for each in survivors if not each.zombie}, timeout)
-    return None
+    survivors = {each.pid: each.name for each in left if not each.zombie}
+    return family.describe_survivors(survivors, timeout) if survivors and reactor.reap() else None
 
 
 def conclude(

@@ -52,7 +52,7 @@ class StoredLog:
         """Of the whole output, with what has been dropped."""
         while True:
             try:
-                return self.starts[-1] + _part(self.path, self.starts[-1]).stat().st_size
+                return self.starts[-1] + _part(self.path, self.starts[-1]).lstat().st_size
             except FileNotFoundError:
                 if not self._list_again():
                     return 0

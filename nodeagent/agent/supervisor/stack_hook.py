@@ -4,8 +4,6 @@ faulthandler needs neither the GIL nor the right to trace. It writes to a file t
 left behind; the supervisor finds it among the process's descriptors. That Python may be much older than ours.
 """
 
-from __future__ import annotations
-
 import faulthandler
 import os
 

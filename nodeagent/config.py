@@ -15,6 +15,8 @@ from nodeagent.model.spec import validate_variables
 from nodeagent.model.tables import read_values, reads
 from nodeagent.textfile import read_toml
 
+_DAY = 86_400.0
+
 
 def _node_name(value: Any) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,252}", tables.text(value), re.ASCII):
@@ -56,6 +58,10 @@ class CoordinatorConfig:
     http_listen: str | None = field(default=None, metadata=reads(loopback_endpoint))
     output_root: str | None = field(default=None, metadata=reads(_folder))
     max_snapshot_size: int = field(default=1 << 30, metadata=reads(tables.size))
+    snapshot_budget: int = field(default=10 << 30, metadata=reads(tables.size))
+    keep_log_ends: float = field(default=30 * _DAY, metadata=reads(tables.duration))
+    min_free_disk: int = field(default=256 << 20, metadata=reads(tables.size))
+    node_timeout: float = field(default=20.0, metadata=reads(tables.duration))
     env: Mapping[str, str] = field(default_factory=dict, metadata=reads(_env))
     defaults: Mapping[str, Any] = field(default_factory=dict, metadata=reads(_as_written))
 
@@ -71,6 +77,13 @@ class AgentConfig:
     cache_dir: str | None = field(default=None, metadata=reads(_folder))
     gpus: str | None = field(default=None, metadata=reads(_gpu_list))
     ports: tuple[int, int] | None = field(default=None, metadata=reads(_port_range))
+    max_log_size: int = field(default=1 << 30, metadata=reads(tables.size))
+    min_free_disk: int = field(default=1 << 30, metadata=reads(tables.size))
+    kill_timeout: float = field(default=60.0, metadata=reads(tables.duration))
+    keep_files: float = field(default=7 * _DAY, metadata=reads(tables.duration))
+    cache_budget: int = field(default=100 << 30, metadata=reads(tables.size))
+    keep_cache: float = field(default=30 * _DAY, metadata=reads(tables.duration))
+    gpu_timeout: float = field(default=10.0, metadata=reads(tables.duration))
     env: Mapping[str, str] = field(default_factory=dict, metadata=reads(_env))
 
 

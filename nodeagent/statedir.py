@@ -54,6 +54,11 @@ class StateDir:
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
 
+    @property
+    def faults(self) -> Path:
+        """Where a simulated node's made-up faults are injected."""
+        return self.path / "faults"
+
     def claim(self, daemon: str) -> None:
         """Makes the folder, and holds it until this process ends."""
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -6,77 +6,99 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from typing import IO
 
-from nodeagent.agent import core
+from nodeagent.agent import events
 from nodeagent.agent.answers import answer
 from nodeagent.agent.assignment import Assignment, NodeSettings
 from nodeagent.agent.children import Children
+from nodeagent.agent.core import Core
+from nodeagent.agent.disk import GpuFile, shortage
 from nodeagent.agent.leases import locked_gpus
+from nodeagent.agent.reader import Errand
 from nodeagent.agent.supervisors import Supervisors, kill_orphans
 from nodeagent.agent.uplink import Backoff, Uplink
+from nodeagent.config import AgentConfig
 from nodeagent.daemon import Lifetime
 from nodeagent.errors import NodeagentError, RefusedError
 from nodeagent.gpus.sampler import Sampler
 from nodeagent.model.attempt import Launch, Phase
-from nodeagent.model.gpu import GpuSample
-from nodeagent.model.node import Desired, NodeEvent, Query
+from nodeagent.model.gpu import GpuSample, Xid
+from nodeagent.model.node import Desired, NodeEvent, Observed, Query
 
 log = logging.getLogger(__name__)
+
+
+_SWEEP_INTERVAL = 3600.0
 
 
 class Agent:
     def __init__(
         self,
-        brain: core.Core,
+        core: Core,
+        config: AgentConfig,
         node: NodeSettings,
+        gpu_file: GpuFile,
         sampler: Sampler,
         children: Children,
         supervisors: Supervisors,
         uplink: Uplink,
         lifetime: Lifetime,
     ) -> None:
-        self.core = brain
+        self.core = core
         self.sample = GpuSample()
         self.listeners: set[Callable[[NodeEvent], None]] = set()
-        self._node, self._sampler, self._supervisors, self._uplink = node, sampler, supervisors, uplink
-        self._children, self._lifetime = children, lifetime
+        self._config, self._node, self._gpu_file, self._sampler = config, node, gpu_file, sampler
+        self._children, self._supervisors, self._uplink, self._lifetime = children, supervisors, uplink, lifetime
         self._fetches: dict[str, asyncio.Task[None]] = {}
         self._snapshots: dict[str, IO[bytes]] = {}  # Fetched, and not yet handed to a supervisor.
         self._attempt_ended = asyncio.Event()
+        self._sweep_due = asyncio.Event()
 
     def start(self) -> None:
         for attempt_id in self.core.live_attempts():
             self._lifetime.spawn(self._follow(attempt_id))
-        self._lifetime.spawn(self._keep_sampling())
-        self._lifetime.spawn(self._stay_connected())
+        for work in (self._keep_sampling(), self._keep_sweeping(), self._stay_connected()):
+            self._lifetime.spawn(work)
 
     def on_sample(self, sample: GpuSample) -> None:
         self.sample = sample
-        self._handle(core.Sampled(sample))
+        self._gpu_file.catch_up()
+        self._handle(events.Sampled(sample))
+        folders = (self._node.state_dir, self._node.cache_dir)
+        self._handle(events.DiskChecked(shortage(folders, self._config.min_free_disk)))
         self._probe_locks()
 
+    def on_xid(self, xid: Xid) -> None:
+        self._handle(events.XidSeen(xid))
+
     async def stop_everything(self) -> None:
-        self._handle(core.StopEverything())
+        self._handle(events.StopEverything())
         while live := self.core.live_attempts():
             await self._ended(live.pop())
 
-    def _handle(self, event: core.Event) -> None:
+    def _handle(self, event: events.Event) -> None:
         for effect in self.core.handle(event, time.time()):
             match effect:
-                case core.FetchCode(attempt_id, launch):
+                case events.SaveGpus(record):
+                    self._gpu_file.save(record)
+                case events.FetchCode(attempt_id, launch):
                     self._fetches[attempt_id] = self._lifetime.spawn(self._fetch(attempt_id, launch))
-                case core.StartSupervisor(attempt_id, launch):
+                case events.StartSupervisor(attempt_id, launch):
                     self._lifetime.spawn(self._supervise(attempt_id, launch, self._snapshots.pop(attempt_id, None)))
-                case core.Forward(order):
+                case events.Forward(order):
                     self._supervisors.forward(order)
-                case core.Forget(attempt_id):
+                case events.Inspect(attempt_id):
+                    self._lifetime.spawn(self._inspect(attempt_id))
+                case events.Forget(attempt_id):
                     self._forget(attempt_id)
-                case core.SendObserved():
+                case events.Sweep():
+                    self._sweep_due.set()
+                case events.SendObserved():
                     self._uplink.send_observed()
-                case core.Emit(node_event):
+                case events.Emit(node_event):
                     self._emit(node_event)
 
     def _emit(self, event: NodeEvent) -> None:
@@ -88,34 +110,52 @@ class Agent:
             self._attempt_ended = asyncio.Event()
 
     def _probe_locks(self) -> None:
-        self._handle(core.LocksProbed(locked_gpus(gpu.uuid for gpu in self.core.inventory.gpus)))
+        self._handle(events.LocksProbed(locked_gpus(gpu.uuid for gpu in self.core.inventory.gpus)))
 
     async def _keep_sampling(self) -> None:
         async for sample in self._sampler.samples():
             self.on_sample(sample)
 
+    async def _keep_sweeping(self) -> None:
+        interval = max(min(_SWEEP_INTERVAL, self._node.keep_files), 1.0)
+        delay = interval if self._lifetime.embedded else min(interval, 60.0)  # An agent may never live for an hour.
+        while True:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._sweep_due.wait(), delay)
+            self._sweep_due.clear()
+            async for piece in answer(self._children, Errand(Query(""), self._node, sweep=True), asyncio.Event().wait):
+                if piece.error:
+                    log.warning("cannot clear old files away: %s", piece.error)
+                elif piece.venv:
+                    log.info("evicted the venv %s, of %s", piece.venv.key, piece.venv.source)
+            delay = interval
+
     async def _stay_connected(self) -> None:
         backoff, ever_connected, complaint = Backoff(), False, ""
         while True:
             connected = False
+            self._handle(events.Dialled(os.urandom(8).hex()))
             try:
-                async for message in self._uplink.messages(self.core.observed):
+                async for message in self._uplink.messages(self._observed, lambda: self.core.heartbeat):
                     if not connected:
                         backoff, connected, ever_connected, complaint = Backoff(), True, True, ""
                         self._emit(NodeEvent(time.time(), "connected", "to the coordinator"))
                         self._lifetime.ready()
                     if isinstance(message, Desired):
-                        self._handle(core.DesiredReceived(message))
+                        self._handle(events.DesiredReceived(message))
                     else:
                         self._lifetime.spawn(self._answer(message))
             except NodeagentError as error:
-                # Later on, a refusal is most likely over our own last connection, which has yet to time out.
+                # Later on, jobs may be running here, and the agent that took our name may yet go away.
                 if isinstance(error, RefusedError) and not ever_connected:
                     raise RefusedError(f"the coordinator refused this agent: {error.message}", error.hint) from None
                 if error.message != complaint:
                     complaint = error.message
                     self._emit(NodeEvent(time.time(), "disconnected", f"{complaint}; jobs run on"))
             await backoff.wait()
+
+    def _observed(self) -> Observed:
+        return self.core.observed(time.clock_gettime(time.CLOCK_BOOTTIME))
 
     async def _fetch(self, attempt_id: str, launch: Launch) -> None:
         last_look = asyncio.ensure_future(self._sampler.sample())
@@ -124,9 +164,9 @@ class Agent:
                 file = self._snapshots[attempt_id] = tempfile.TemporaryFile(dir=self._node.state_dir)  # noqa: SIM115
                 await self._uplink.download(digest, file)
         except (NodeagentError, OSError) as error:
-            self._handle(core.AttemptLost(attempt_id, "code_failed", f"the code cannot be fetched: {error}"))
+            self._handle(events.AttemptLost(attempt_id, "code_failed", f"the code cannot be fetched: {error}"))
         self.on_sample(await last_look)
-        self._handle(core.CodeFetched(attempt_id))
+        self._handle(events.CodeFetched(attempt_id))
 
     async def _supervise(self, attempt_id: str, launch: Launch, snapshot: IO[bytes] | None) -> None:
         node = replace(self._node, millicpus=self.core.inventory.millicpus)
@@ -134,7 +174,7 @@ class Agent:
         try:
             await self._supervisors.start(Assignment(attempt_id, launch, node, ends_with), snapshot)
         except OSError as error:
-            self._handle(core.AttemptLost(attempt_id, "supervisor_failed", f"no supervisor can be started: {error}"))
+            self._handle(events.AttemptLost(attempt_id, "supervisor_failed", f"no supervisor can be started: {error}"))
             return
         finally:
             if snapshot:
@@ -143,17 +183,22 @@ class Agent:
 
     async def _follow(self, attempt_id: str) -> None:
         async for report in self._supervisors.reports(attempt_id):
-            self._handle(core.Reported(report))
+            self._handle(events.Reported(report))
             if report.phase is Phase.ENDED:
-                self._probe_locks()  # Goes up with the report: a GPU that made us decline must not look free.
-        if attempt_id in self.core.live_attempts():
-            await kill_orphans(attempt_id)
-            message = "the attempt's supervisor was killed, or the host restarted"
-            self._handle(core.AttemptLost(attempt_id, "supervisor_killed", message))
+                self._probe_locks()
+                return
+        unkillable = await kill_orphans(attempt_id, self._node.kill_timeout)
+        self._handle(events.AttemptLost(attempt_id, *self._supervisors.why_lost(attempt_id), unkillable))
+
+    async def _inspect(self, attempt_id: str) -> None:
+        self.on_sample(await self._sampler.sample())
+        self._handle(events.Inspected(attempt_id))
+        self._probe_locks()  # Goes up with the report: a GPU that made us decline must not look free.
 
     async def _answer(self, query: Query) -> None:
         attempt_id = query.logs.attempt_id if query.logs else ""
-        async with aclosing(answer(self._children, query, self._node, lambda: self._ended(attempt_id))) as pieces:
+        pieces = answer(self._children, Errand(query, self._node), lambda: self._ended(attempt_id))
+        async with aclosing(pieces):
             await self._uplink.answer(query.id, pieces)
 
     async def _ended(self, attempt_id: str) -> None:

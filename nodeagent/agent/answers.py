@@ -7,16 +7,13 @@ from contextlib import suppress
 from dataclasses import replace
 
 from nodeagent.agent import pipes
-from nodeagent.agent.assignment import NodeSettings
 from nodeagent.agent.children import Children
 from nodeagent.agent.reader import FRAME, Errand
 from nodeagent.model import codec
-from nodeagent.model.node import Piece, Query
+from nodeagent.model.node import Piece
 
 
-async def answer(
-    children: Children, query: Query, node: NodeSettings, ended: Callable[[], Awaitable[None]]
-) -> AsyncGenerator[Piece]:
+async def answer(children: Children, errand: Errand, ended: Callable[[], Awaitable[object]]) -> AsyncGenerator[Piece]:
     """`ended` returns once there is nothing more to follow."""
     errand_fd, stdin = await pipes.to_child()
     answer_fd, stdout, transport = await pipes.from_child()
@@ -24,7 +21,7 @@ async def answer(
         children.start("reader", [errand_fd, answer_fd])
     os.close(errand_fd)
     os.close(answer_fd)
-    stdin.write(codec.dumps(Errand(query, replace(node, env={}, build_settings={}))).encode() + b"\n")
+    stdin.write(codec.dumps(replace(errand, node=replace(errand.node, env={}, build_settings={}))).encode() + b"\n")
     closer = asyncio.ensure_future(ended())
     closer.add_done_callback(lambda _: stdin.close())
     try:

@@ -10,8 +10,10 @@ from nodeagent.agent.agent import Agent
 from nodeagent.agent.assignment import NodeSettings
 from nodeagent.agent.children import Children
 from nodeagent.agent.core import Core
+from nodeagent.agent.disk import GpuFile
 from nodeagent.agent.host import inspect_host, interface_variables
 from nodeagent.agent.leases import default_pool
+from nodeagent.agent.ledger import Ledger
 from nodeagent.agent.service import AgentService
 from nodeagent.agent.supervisors import Supervisors
 from nodeagent.agent.uplink import Uplink
@@ -51,17 +53,25 @@ async def run(
         log.warning("%s", host.warning)
 
     async with AsyncExitStack() as stack:
-        sampler = Sampler(simulation, seed=state.secret("seed"))
+        sampler = Sampler(
+            simulation,
+            seed=state.secret("seed"),
+            deadline=config.gpu_timeout,
+            faults=state.faults,
+            on_xid=lambda xid: agent.on_xid(xid),
+        )
         stack.push_async_callback(sampler.close)
         children = Children()
         stack.callback(children.close)
         supervisors = Supervisors(node, children)
-        core = Core(host, _gpu_limits(config, simulation), supervisors.left_behind())
+        gpu_file = GpuFile(state.path, str(simulation) if simulation else None)
+        ledger = Ledger(host, _gpu_limits(config, simulation), gpu_file.load())
+        core = Core(ledger, supervisors.left_behind(), state.secret("id"))
         uplink = Uplink(functools.partial(_locate, config, coordinator))
-        agent = Agent(core, node, sampler, children, supervisors, uplink, lifetime)
+        agent: Agent = Agent(core, config, node, gpu_file, sampler, children, supervisors, uplink, lifetime)
         sample = await sampler.sample()
         if not sample.error:
-            core.allowed_gpus(sample)
+            ledger.allowed(sample)
         agent.on_sample(sample)
 
         register = functools.partial(add_AgentServicer_to_server, AgentService(agent))
@@ -89,6 +99,11 @@ def _settings(config: AgentConfig, state: StateDir, host: Inventory) -> NodeSett
         warning=host.warning,
         env={**interface_variables(host.address), **config.env},
         build_settings=node_settings({**os.environ, **config.env}),
+        max_log_size=config.max_log_size,
+        kill_timeout=config.kill_timeout,
+        keep_files=config.keep_files,
+        cache_budget=config.cache_budget,
+        keep_cache=config.keep_cache,
     )
 
 

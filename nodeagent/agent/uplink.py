@@ -6,7 +6,7 @@ import logging
 import os
 import random
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import IO, TYPE_CHECKING
 
 import grpc
@@ -36,7 +36,9 @@ class Uplink:
     def send_observed(self) -> None:
         self._changed.set()
 
-    async def messages(self, observed: Callable[[], Observed]) -> AsyncIterator[Desired | Query]:
+    async def messages(
+        self, observed: Callable[[], Observed], heartbeat: Callable[[], float | None]
+    ) -> AsyncIterator[Desired | Query]:
         """One connection's orders and queries. Ends by raising RefusedError, or UnavailableError."""
         async with self._dial() as (stub, metadata):
             call = stub.Attach(metadata=metadata)
@@ -45,7 +47,9 @@ class Uplink:
                 while True:
                     self._changed.clear()
                     await call.write(to_wire(pb.Observed, observed()))
-                    await self._changed.wait()
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(heartbeat()):
+                            await self._changed.wait()
 
             reporter = asyncio.create_task(report())
             reporter.add_done_callback(lambda task: task.cancelled() or task.exception())  # The reader sees it too.

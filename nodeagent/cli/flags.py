@@ -45,6 +45,12 @@ _FLAGS = [
     _value("--output", "PATH", "A folder of the project that leads to the job's output folder.", type=_FILE),
     _value("--name", "NAME", "A name to use in place of the job's id."),
     _value("--grace", "TIME", "The time between SIGTERM and SIGKILL when the job is stopped.  [default: 30s]"),
+    _value("--time", "TIME", "Stop each attempt after this long, such as 2h30m."),
+    _value("--signal", "SIG@TIME", "Warn the workers this long before the time limit, such as USR1@10m."),
+    _value("--retries", "N", "Restart the whole job up to N times after it fails.  [default: 0]"),
+    _value("--fault-retries", "N", "The same after a node or a GPU fails.  [default: 5 with --retries, else 0]"),
+    _value("--lease", "TIME", "Stop after this long without the coordinator, so that a retry elsewhere is safe."),
+    _value("--stall", "TIME", "Save the stacks and stop, once no worker has shown progress for this long."),
 ]
 
 

@@ -1,14 +1,12 @@
-"""The commands about nodes, GPUs and the local fleet."""
+"""The commands about nodes, GPUs and the coordinator."""
 
-import time
 
 import click
 
 from nodeagent.cli.common import connect, json_option, marked, print_json, print_table, say
-from nodeagent.errors import UnavailableError
 from nodeagent.model.units import counted, format_size
 
-_REJOIN_TIMEOUT = 30.0
+_target = click.argument("target", metavar="NODE[:GPU]")
 
 
 @click.command()
@@ -48,50 +46,42 @@ def gpus(as_json: bool) -> None:
     print_table(["NODE", "GPU", "MODEL", "MEMORY", "STATE", "JOB", "REASON"], rows)
 
 
-@click.group()
-def local() -> None:
-    """A fleet on this machine, in the background."""
+@click.command()
+@_target
+@click.option("--reason", metavar="TEXT", help="For `nodes` and `gpus` to show.")
+@click.option(
+    "--deadline", metavar="TIME", help="Stop the jobs that are still there after this long, such as 0s or 2h."
+)
+def drain(target: str, reason: str | None, deadline: str | None) -> None:
+    """Keep new work off a node, or off one GPU, until `resume`."""
+    connect().drain(target, reason=reason, deadline=deadline)
+    say(f"{target} takes no new work; its jobs {f'are stopped in {deadline}' if deadline else 'may finish'}")
 
 
-@local.command()
-@click.option("--simulate", metavar="NxG[:PROFILE]", help="N nodes with G made-up GPUs each.")
-@json_option
-def up(simulate: str | None, as_json: bool) -> None:
-    """Start the local fleet, or whichever of its daemons is missing."""
-    from nodeagent.client.local import LocalFleet
-
-    fleet = LocalFleet()
-    layout = fleet.up(simulate)
-    coordinator, agents = layout.coordinator(fleet.folder).state, layout.agents(fleet.folder)
-    with fleet.client() as client:
-        deadline = time.monotonic() + _REJOIN_TIMEOUT
-        # Agents that outlived their coordinator find the new one by themselves.
-        while away := {agent.name for agent in agents} - {n.name for n in client.nodes() if n.state != "unreachable"}:
-            if time.monotonic() > deadline:
-                raise UnavailableError(f"{min(away)} has not joined", hint=f"its log, under {fleet.folder}")
-            time.sleep(0.05)
-        count = len(client.gpus())
-    if as_json:
-        endpoints = coordinator.endpoints()
-        print_json(
-            {
-                "coordinator": {"pid": coordinator.owner(), "url": endpoints and endpoints.url, "metrics": None},
-                "agents": [{"name": agent.name, "pid": agent.state.owner(), "metrics": None} for agent in agents],
-            }
-        )
-        return
-    found = counted(count, "simulated GPU" if layout.simulate else "GPU")
-    click.echo(f"the local fleet is up: {counted(len(agents), 'node')}, {found}")
-    if not count and not layout.simulate:
-        say("this machine has no GPU; for made-up ones: nodeagent local down; nodeagent local up --simulate 2x4")
+@click.command()
+@_target
+def resume(target: str) -> None:
+    """End the drains and quarantines of a node, or of one GPU."""
+    node = connect().resume(target)
+    say(f"{node.name} is {node.state}, with {node.free_gpus} of {counted(node.gpus, 'GPU')} free")
 
 
-@local.command()
-def down() -> None:
-    """Cancel the local fleet's jobs, and stop its daemons."""
-    from nodeagent.client.local import LocalFleet
+@click.command()
+@click.argument("node")
+def forget(node: str) -> None:
+    """Declare an unreachable node dead.
 
-    say("the local fleet is down" if LocalFleet().down(say) else "the local fleet is not up")
+    Its jobs fail, or are retried elsewhere. Should it return, what is left of them there is stopped.
+    """
+    connect().forget(node)
+    say(f"{node} is forgotten")
 
 
-COMMANDS = (nodes, gpus, local)
+@click.command()
+@click.argument("destination", metavar="[DEST]", default=".", type=click.Path(readable=False))
+def backup(destination: str) -> None:
+    """Copy the coordinator's live database to a file, or into a folder, and print its path."""
+    click.echo(connect().backup(destination))
+
+
+COMMANDS = (nodes, gpus, drain, resume, forget, backup)

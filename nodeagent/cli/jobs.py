@@ -6,14 +6,16 @@ from typing import TYPE_CHECKING
 import click
 
 from nodeagent.cli.common import complete_job, connect, json_option, marked, print_json, print_table, say
-from nodeagent.cli.following import await_start, show_logs
-from nodeagent.errors import RefusedError
+from nodeagent.cli.following import await_start, noting_retries, show_logs
+from nodeagent.errors import NotFoundError, RefusedError
+from nodeagent.model.units import format_duration
 
 if TYPE_CHECKING:
     from nodeagent.client.client import Client
     from nodeagent.model.status import JobStatus
 
 _job = click.argument("job", shell_complete=complete_job)
+_attempt = click.option("--attempt", type=click.IntRange(1, 2**31 - 1), metavar="N", help="By default, the latest.")
 _jobs = click.argument("names", nargs=-1, required=True, metavar="JOB...", shell_complete=complete_job)
 
 
@@ -26,7 +28,7 @@ def jobs(ended_too: bool, as_json: bool) -> None:
 
     found = connect().jobs(all=ended_too)
     if as_json:
-        print_json([{k: v for k, v in vars(job).items() if k not in ("workers", "nodes")} for job in found])
+        print_json([{k: v for k, v in vars(job).items() if k not in ("workers", "nodes", "attempts")} for job in found])
         return
     print_table(
         ["ID", "NAME", "USER", "STATE", "GPUS", "TIME", "REASON"],
@@ -41,8 +43,8 @@ def jobs(ended_too: bool, as_json: bool) -> None:
 @_job
 @json_option
 def status(job: str, as_json: bool) -> None:
-    """Show a job: its state, its first failure, its workers."""
-    from nodeagent.cli.report import details
+    """Show a job: its state, its first failure, its workers, its attempts."""
+    from nodeagent.cli.report import details, elapsed, listed
 
     found = connect().status(job)
     if as_json:
@@ -53,6 +55,10 @@ def status(job: str, as_json: bool) -> None:
         click.echo()
         rows = [[w.rank, w.node, ",".join(map(str, w.gpus)) or None, w.pid, w.exit_code] for w in found.workers]
         print_table(["RANK", "NODE", "GPUS", "PID", "EXIT"], rows)
+    if len(found.attempts) > 1 or (found.attempts and not found.nodes):
+        click.echo()
+        rows = [[a.number, elapsed(a), listed(a.nodes), a.reason] for a in found.attempts]
+        print_table(["ATTEMPT", "TIME", "NODES", "REASON"], rows)
 
 
 @click.command()
@@ -60,17 +66,35 @@ def status(job: str, as_json: bool) -> None:
 @click.option("--group", metavar="NAME", help="Only this worker group.")
 @click.option("--rank", type=click.IntRange(0, 2**31 - 1), metavar="R", help="Only this worker, byte for byte.")
 @click.option("-f", "--follow", is_flag=True, help="Go on until the job has ended.")
-def logs(job: str, group: str | None, rank: int | None, follow: bool) -> None:
+@_attempt
+def logs(job: str, group: str | None, rank: int | None, follow: bool, attempt: int | None) -> None:
     """Print a job's output."""
     client = connect()
     found = client.status(job)
+    if attempt and attempt > max(len(found.attempts), 1):
+        raise NotFoundError(f"job {found.id} has no attempt {attempt}; it has had {len(found.attempts)}")
+    chunks = client.logs(found, group=group, rank=rank, follow=follow, attempt=attempt)
+    if follow and attempt is None:
+        chunks = noting_retries(client, found, chunks)
     if found.started_at is None and not found.state.ended:
         if follow:
             found = await_start(client, found)
         else:
             say(f"job {found.id} has not started: {found.reason}")  # Its set-up script may have something to say.
-    chunks = client.logs(found, group=group, rank=rank, follow=follow)
     show_logs(chunks, plain=rank is not None or len(found.workers) == 1)
+
+
+@click.command()
+@_job
+@click.option("--time", "limit", metavar="TIME", help="A new time limit, counted from the attempt's start.")
+@click.option("--release", is_flag=True, help="Let it start, though it was restored from a backup.")
+def update(job: str, limit: str | None, release: bool) -> None:
+    """Change a job that has not ended."""
+    if limit is None and not release:
+        raise RefusedError("there is nothing to change", hint="--time 8h")
+    found = connect().update(job, time=limit, release=release)
+    allowed = f", with a time limit of {format_duration(found.time_limit)}" if found.time_limit else ""
+    say(f"job {found.id} is {found.state}{allowed}")
 
 
 @click.command()
@@ -108,7 +132,8 @@ def _wait(client: "Client", found: Sequence["JobStatus"]) -> list[int | None]:
 @click.argument("source", metavar="JOB:PATH", shell_complete=complete_job)
 @click.argument("destination", metavar="DEST", type=click.Path(readable=False))
 @click.option("--node", metavar="NAME", help="Only from this node. By default, all nodes' files are merged.")
-def cp(source: str, destination: str, node: str | None) -> None:
+@_attempt
+def cp(source: str, destination: str, node: str | None, attempt: int | None) -> None:
     """Fetch a file or a folder from a job.
 
     PATH is relative to the folder that the job started in, or else to its output folder. JOB: alone is the whole
@@ -117,7 +142,7 @@ def cp(source: str, destination: str, node: str | None) -> None:
     job, colon, path = source.partition(":")
     if not colon:
         raise RefusedError(f"{source!r} is not JOB:PATH", hint=f"nodeagent cp {source}:results.json .")
-    connect().copy(job, path, destination, node=node)
+    connect().copy(job, path, destination, node=node, attempt=attempt)
 
 
-COMMANDS = (jobs, status, logs, wait, cancel, cp)
+COMMANDS = (jobs, status, logs, wait, cancel, update, cp)

@@ -3,23 +3,28 @@
 import shlex
 import textwrap
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from nodeagent.cli.common import printable
 from nodeagent.model.units import counted, format_duration
 
 if TYPE_CHECKING:
-    from nodeagent.model.status import Failure, JobStatus
+    from nodeagent.model.status import AttemptStatus, Failure, JobStatus
 
 
-def elapsed(job: "JobStatus") -> str | None:
+def elapsed(job: "JobStatus | AttemptStatus") -> str | None:
     return None if job.started_at is None else format_duration(max((job.ended_at or time.time()) - job.started_at, 0))
+
+
+def listed(names: Sequence[str]) -> str:
+    return ",".join(names) if len(names) <= 4 else f"{names[0]} and {len(names) - 1} more"
 
 
 def outcome(job: "JobStatus") -> str:
     """How it ended. A failure comes last, where the eye falls."""
     took = f" after {elapsed(job)}" if job.started_at else ""
+    took += f", in attempt {job.attempt}" if len(job.attempts) > 1 else ""
     if job.failure:
         return f"job {job.id} failed{took}\n{failure(job.failure)}"
     return f"job {job.id} {job.reason if job.state == 'cancelled' else job.state}{took}"
@@ -58,8 +63,9 @@ def details(job: "JobStatus") -> Iterator[str]:
         "user": job.user,
         "command": printable(shlex.join(job.command)) or "none: a lasting Ray cluster",
         "git commit": job.git_commit and job.git_commit + (", with uncommitted edits" if job.git_dirty else ""),
-        "submitted": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(job.submitted_at)),
+        "submitted": _moment(job.submitted_at),
         "run time": elapsed(job),
+        "time limit": job.time_limit and format_duration(job.time_limit),
         "attempt": job.attempt,
         "GPUs": f"{job.gpu_count} (simulated)" if job.simulated else job.gpu_count,
         "exit code": job.exit_code,
@@ -68,6 +74,13 @@ def details(job: "JobStatus") -> Iterator[str]:
     yield from (f"{name:<11}{value}" for name, value in facts.items() if value is not None)
     yield from (printable(f"{node.name}: {node.progress}") for node in job.nodes if node.progress)
     yield from whereabouts(job)
+    if kept := [node.kept_until for node in job.nodes if node.kept_until]:
+        tense = "are" if min(kept) > time.time() else "were"
+        yield f"its logs, and files other than outputs, {tense} kept until {_moment(min(kept))}"
+
+
+def _moment(when: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(when))
 
 
 def _top_folder(path: str) -> str:

@@ -1,4 +1,4 @@
-"""`venv list` and `venv prefetch`."""
+"""`venv list`, `venv prune` and `venv prefetch`."""
 
 import time
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,8 @@ from nodeagent.errors import RefusedError
 from nodeagent.model.units import format_duration, format_size
 
 if TYPE_CHECKING:
-    from nodeagent.model.status import PrefetchStatus
+    from nodeagent.client.client import Client
+    from nodeagent.model.status import PrefetchStatus, VenvStatus
 
 
 @click.group()
@@ -25,10 +26,28 @@ def venv() -> None:
 def list_venvs(as_json: bool) -> None:
     """List the cached venvs."""
     client = connect()
-    found = client.venvs()
+    _mention_offline(client, "listed")
+    _show(client.venvs(), as_json)
+
+
+@venv.command()
+@click.option("--node", "nodes", metavar="NAME", multiple=True, help="Only on this node. By default, on all.")
+@json_option
+def prune(nodes: Sequence[str], as_json: bool) -> None:
+    """Evict the venvs and caches that no job is using, and list those venvs."""
+    client = connect()
+    if not nodes:
+        _mention_offline(client, "pruned")
+    _show(client.prune_venvs(nodes=nodes), as_json)
+
+
+def _mention_offline(client: "Client", left_undone: str) -> None:
     for node in client.nodes():
         if node.state == "unreachable":
-            say(f"{node.name} is offline, so its venvs are not listed")
+            say(f"{node.name} is offline, so its venvs are not {left_undone}")
+
+
+def _show(found: Sequence["VenvStatus"], as_json: bool) -> None:
     if as_json:
         print_json(found)
         return

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,12 +12,11 @@ from typing import TYPE_CHECKING, Any, Self
 from nodeagent.client.connection import Connection, Locate, default_fleet
 from nodeagent.client.draft import Draft
 from nodeagent.client.sender import Sender, secrets_of
-from nodeagent.errors import RefusedError
+from nodeagent.errors import RefusedError, UnavailableError
 from nodeagent.model.spec import LastingCluster
-from nodeagent.model.units import natural_order
+from nodeagent.model.units import natural_order, parse_duration
 from nodeagent.wire.convert import from_wire, to_bytes
 from nodeagent.wire.v1 import coordinator_pb2 as pb
-from nodeagent.wire.v1 import job_pb2
 
 if TYPE_CHECKING:
     from nodeagent.model.status import GpuStatus, JobStatus, LogChunk, NodeStatus, PrefetchStatus, VenvStatus
@@ -85,23 +85,55 @@ class Client:
         """Returns at once; the job then has its grace period."""
         return self._job_call("CancelJob", pb.JobRequest(job=_name(job)))
 
+    def update(self, job: str | JobStatus, *, time: float | str | None = None, release: bool = False) -> JobStatus:
+        """Gives a job a new time limit, counted from its attempt's start, or releases one that a restore has held."""
+        request = pb.UpdateJobRequest(job=_name(job), time_limit=_seconds(time, "--time"), release=release)
+        return self._job_call("UpdateJob", request)
+
     def logs(
-        self, job: str | JobStatus, *, group: str | None = None, rank: int | None = None, follow: bool = False
+        self,
+        job: str | JobStatus,
+        *,
+        group: str | None = None,
+        rank: int | None = None,
+        follow: bool = False,
+        attempt: int | None = None,
     ) -> Iterator[LogChunk]:
-        """What the workers wrote. With `follow`, until the job has ended."""
-        job_id = self.status(job).id if isinstance(job, str) else job.id
-        offsets: dict[tuple[str, int | None], int] = {}
+        """What the workers wrote in one attempt: by default the latest.
 
-        def request() -> pb.ReadLogsRequest:
-            resume = [job_pb2.LogChunk(node=node, rank=of, offset=offset) for (node, of), offset in offsets.items()]
-            return pb.ReadLogsRequest(job=job_id, group=group and _name(group), rank=rank, follow=follow, resume=resume)
+        With `follow`, until that attempt has ended or, if none is named, on through its retries.
+        """
+        from nodeagent.client.logs import read_logs
 
-        for message in self._connection.resumed("ReadLogs", request, for_good=follow):
-            chunk = _result(message)
-            offsets[chunk.node, chunk.rank] = chunk.offset + len(chunk.data)
-            yield chunk
+        status = self.status(job) if isinstance(job, str) else job
+        request = pb.ReadLogsRequest(
+            job=status.id, group=group and _name(group), rank=rank, follow=follow, attempt=attempt
+        )
+        if not follow or attempt is not None:
+            yield from read_logs(self._connection, request)
+            return
+        for number in itertools.count(status.attempt or 1):
+            request.attempt, incomplete = number, None
+            try:
+                yield from read_logs(self._connection, request)
+            except UnavailableError as error:
+                incomplete = error
+            if not any((later.attempt or 0) > number for later in self.watch(status)):
+                break
+            if incomplete:
+                self._progress(f"the logs of attempt {number} are incomplete: {incomplete.message}")
+        if incomplete:
+            raise incomplete
 
-    def copy(self, job: str | JobStatus, path: str, destination: StrPath, *, node: str | None = None) -> Path:
+    def copy(
+        self,
+        job: str | JobStatus,
+        path: str,
+        destination: StrPath,
+        *,
+        node: str | None = None,
+        attempt: int | None = None,
+    ) -> Path:
         """Fetches a file or a folder, and returns where it is now.
 
         `path` is relative to the folder that the command started in, or else to the output folder; "" is the whole
@@ -112,7 +144,7 @@ class Client:
         target, name = Path(destination), PurePosixPath(path).name
         if name not in ("", "..") and (target.is_dir() or os.fspath(destination).endswith("/")):
             target /= name
-        request = pb.ReadFilesRequest(job=_name(job), path=to_bytes(path), node=node and _name(node))
+        request = pb.ReadFilesRequest(job=_name(job), path=to_bytes(path), node=node and _name(node), attempt=attempt)
         receive(
             ((part.node, part.data) for part in self._connection.stream("ReadFiles", request)), target, self._progress
         )
@@ -123,6 +155,33 @@ class Client:
 
     def gpus(self) -> list[GpuStatus]:
         return [_result(gpu) for gpu in self._connection.stream("ListGpus", pb.ListRequest())]
+
+    def drain(self, target: str, *, reason: str | None = None, deadline: float | str | None = None) -> NodeStatus:
+        """Keeps new work off "NODE" or "NODE:GPU". The jobs there finish, or are stopped after `deadline`."""
+        note, seconds = reason and _name(reason), _seconds(deadline, "--deadline")
+        request = pb.DrainNodeRequest(**_target(target), reason=note, deadline=seconds)
+        status: NodeStatus = _result(self._connection.call("DrainNode", lambda: request))
+        return status
+
+    def resume(self, target: str) -> NodeStatus:
+        """Ends the drains and quarantines of "NODE" or "NODE:GPU"."""
+        status: NodeStatus = _result(self._connection.call("ResumeNode", lambda: pb.NodeRequest(**_target(target))))
+        return status
+
+    def forget(self, node: str) -> None:
+        """Declares an unreachable node dead. Its jobs fail, or are retried elsewhere."""
+        self._connection.call("ForgetNode", lambda: pb.NodeRequest(**_target(node)))
+
+    def backup(self, destination: StrPath) -> Path:
+        """Copies the coordinator's database to a file, or into a folder, and returns where it is."""
+        from nodeagent.client.backup import write_backup
+
+        return write_backup((part.data for part in self._connection.stream("Backup", pb.BackupRequest())), destination)
+
+    def prune_venvs(self, *, nodes: Sequence[str] = ()) -> list[VenvStatus]:
+        """Evicts the venvs that no job is using from `nodes`, or from all that are connected, and returns them."""
+        found = self._connection.stream("PruneVenvs", pb.PruneVenvsRequest(nodes=map(_name, nodes)))
+        return sorted(map(_result, found), key=lambda venv: natural_order(venv.node))
 
     def venvs(self) -> list[VenvStatus]:
         """The cached venvs of the nodes that are connected."""
@@ -194,6 +253,18 @@ class Client:
 
 def _name(job: str | JobStatus) -> str:
     return job.encode(errors="replace").decode() if isinstance(job, str) else job.id
+
+
+def _target(text: str) -> dict[str, Any]:
+    node, colon, gpu = _name(text).partition(":")
+    return {"node": node.strip(), "gpu": gpu.strip() if colon else None}
+
+
+def _seconds(duration: float | str | None, flag: str) -> float | None:
+    try:
+        return None if duration is None else parse_duration(str(duration))
+    except ValueError as error:
+        raise RefusedError(f"{flag} must be {error}, not {duration!r:.80}") from None
 
 
 def _result(message: Any) -> Any:

@@ -70,6 +70,12 @@ def draft(
         grace=options.grace,
         group_venvs=tuple(group.spec for group in for_groups),
         cluster=cluster,
+        time_limit=options.time,
+        warning=options.warning,
+        retries=options.retries,
+        fault_retries=options.fault_budget,
+        lease=options.lease,
+        stall=options.stall,
     )
     secrets = _secrets(options.secret) | (_head_token() if spec.outside_head else {})
     validate(spec, secrets)

@@ -1,14 +1,17 @@
 """The local fleet, which runs in the background."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 
 from nodeagent.client.client import Client
 from nodeagent.client.connection import in_folder, local_coordinator
 from nodeagent.client.daemons import Layout, locked, terminate
-from nodeagent.errors import NodeagentError, RefusedError
+from nodeagent.errors import NodeagentError, NotFoundError, RefusedError
+from nodeagent.gpus.simulated import Simulation
 from nodeagent.home import Home
 from nodeagent.model import codec
+from nodeagent.model.tables import closest
 from nodeagent.statedir import write_atomically
 
 _REJOIN_TIME = 5.0  # By then, an agent that lives has found a restarted coordinator.
@@ -35,6 +38,19 @@ class LocalFleet:
 
     def client(self) -> Client:
         return Client(_locate=in_folder(local_coordinator()))
+
+    def fault(self, target: str, kind: str) -> None:
+        from nodeagent.gpus.faults import inject
+
+        if (layout := self.layout()) is None or layout.simulate is None:
+            raise RefusedError("no simulated local fleet is up", hint="nodeagent local up --simulate 2x4")
+        agents = {agent.name: agent for agent in layout.agents(self.folder)}
+        node, _, gpu = (part.strip() for part in target.partition(":"))
+        if not re.fullmatch("[0-9]{1,9}", gpu):
+            raise RefusedError(f"{target[:80]!r} is not NODE:GPU", hint="sim-0:0")
+        if node not in agents:
+            raise NotFoundError(f"there is no node {node[:80]!r}", hint=closest(node, agents))
+        inject(agents[node].state.faults, int(gpu), kind, Simulation.parse(layout.simulate))
 
     def down(self, progress: Callable[[str], None]) -> bool:
         """Says whether it was up. Jobs' history, logs and outputs stay for the next `up`, whose nodes may be others."""

@@ -38,6 +38,11 @@ class Sender:
         job = draft(words, cwd, layer, defaults, cluster)
         for warning in job.warnings:
             self._progress(f"warning: {warning}")
+        if _loses_checkpoints(job) and not fleet.shared_outputs:
+            self._progress(
+                "warning: this job may be retried, but the fleet has no shared `output_root`: on other nodes,"
+                " a retry finds none of the checkpoints in its output folder"
+            )
         if job.selection:
             job.selection.require_within(fleet.max_snapshot_bytes)
         return job
@@ -67,6 +72,11 @@ class Sender:
                 self._progress(f"uploaded {format_size(offset)} of {format_size(size)}")
             archive.seek(offset)
             yield pb.UploadSnapshotRequest(data=archive.read(CHUNK_BYTES))
+
+
+def _loses_checkpoints(job: Draft) -> bool:
+    in_the_project = job.selection is None and job.spec.output  # Which is at the same path on every node.
+    return bool(job.spec.retries or job.spec.fault_retries) and not in_the_project
 
 
 def secrets_of(job: Draft) -> dict[str, bytes]:

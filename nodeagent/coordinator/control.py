@@ -4,8 +4,9 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 
-from nodeagent.coordinator.core import NodeDisconnected, NodeObserved
+from nodeagent.coordinator.events import NodeConnected, NodeDisconnected, NodeObserved
 from nodeagent.coordinator.fleet import Fleet
+from nodeagent.coordinator.gate import check_newcomer
 from nodeagent.model.node import Observed, Piece
 from nodeagent.wire.convert import from_wire, to_wire
 from nodeagent.wire.server import Context
@@ -25,9 +26,9 @@ class ControlService(ControlServicer):
             return
         first = from_wire(Observed, greeting)
         node = first.inventory.name
-        fleet.core.check_newcomer(first.inventory)
+        check_newcomer(fleet.core, first)
         link = fleet.links.attach(node)
-        fleet.handle(NodeObserved(first))
+        fleet.handle(NodeConnected(first))
         log.info("%s connected, with %d GPUs", node, len(first.inventory.gpus))
 
         async def listen() -> None:
@@ -42,17 +43,20 @@ class ControlService(ControlServicer):
                 if listener.done():
                     listener.result()
                     return
+                if link.hung_up:
+                    return
                 if query is not None:
                     yield pb.AttachResponse(query=to_wire(pb.Query, query))
-                else:
-                    fleet.require_intact()
-                    link.desired_queued = False
+                    continue
+                link.desired_queued = False
+                if fleet.unsaved is None:
                     yield pb.AttachResponse(desired=to_wire(pb.Desired, fleet.core.desired(node)))
         finally:
             listener.cancel()
-            fleet.links.detach(node)
-            fleet.handle(NodeDisconnected(node))
-            log.info("%s disconnected", node)
+            if not link.hung_up:
+                fleet.links.hang_up(node)
+                fleet.handle(NodeDisconnected(node, first.session))
+                log.info("%s disconnected", node)
 
     async def DownloadSnapshot(self, request: pb.DownloadSnapshotRequest, context: Context) -> AsyncIterator[pb.Piece]:
         for data in self._fleet.snapshots.read(request.digest, request.offset):

@@ -3,59 +3,112 @@
 import asyncio
 import logging
 import secrets
+import shutil
 import sqlite3
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 
-from nodeagent.coordinator import core
-from nodeagent.coordinator.core import Core, FleetSettings, Submitted
+from nodeagent.coordinator import events
+from nodeagent.coordinator.core import Core
+from nodeagent.coordinator.gate import check_job
 from nodeagent.coordinator.job import Job
 from nodeagent.coordinator.links import Links
+from nodeagent.coordinator.node import Node
+from nodeagent.coordinator.orders import FleetSettings
 from nodeagent.coordinator.snapshots import Snapshots
 from nodeagent.coordinator.store import Store
-from nodeagent.errors import NodeagentError, NotFoundError, UnavailableError
+from nodeagent.errors import NodeagentError, NotFoundError, RefusedError
 from nodeagent.model.spec import JobSpec
+from nodeagent.model.tables import closest
+from nodeagent.model.units import format_size
 
 log = logging.getLogger(__name__)
 
 _LETTERS = "abcdefghjkmnpqrstuvwxyz"  # None that reads like a digit.
+_COMMIT_RETRY = 1.0  # Seconds.
 
 
 class Fleet:
     def __init__(
-        self, store: Store, snapshots: Snapshots, settings: FleetSettings, crash: Callable[[Exception], None]
+        self,
+        store: Store,
+        snapshots: Snapshots,
+        settings: FleetSettings,
+        min_free_disk: int,
+        crash: Callable[[Exception], None],
     ) -> None:
         self.core = Core(secrets.token_hex(16), settings, store.nodes(), store.live_jobs())
         self.links = Links()
         self.snapshots = snapshots
-        self._store = store
-        self._crash = crash
-        self._broken: NodeagentError | None = None
+        self.store = store
+        self.unsaved: str | None = None  # Why the core is ahead of the disk. No node hears from it meanwhile.
+        self._min_free_disk, self._crash = min_free_disk, crash
+        self._pending: dict[events.Effect, None] = {}  # Those that wait for a commit, in order.
+        self._reminders: dict[events.Reminder, asyncio.TimerHandle] = {}
         self._changes: dict[str, asyncio.Event] = {}
+        self._stopped = False
+        self.handle(events.Started())
 
-    def handle(self, event: core.Event) -> None:
-        self.require_intact()
-        effects = self.core.handle(event, time.time())
-        self._commit(effects)
+    def stop(self) -> None:
+        """From now on, nothing is decided."""
+        self._stopped = True
+
+    def handle(self, event: events.Event) -> None:
+        if self._stopped:
+            return
+        try:
+            effects = self.core.handle(event, time.time())
+        except Exception as error:  # A core that is half-way through an event must be neither saved nor obeyed.
+            self._stopped, self.unsaved = True, "it has met an error of its own, and is stopping"
+            self._crash(error)
+            raise
         for effect in effects:
-            if isinstance(effect, core.SendDesired) and (link := self.links.connected.get(effect.node)):
-                link.send_desired()
-            elif isinstance(effect, core.Announce) and (change := self._changes.pop(effect.id, None)):
-                change.set()
+            if isinstance(effect, events.Remind):
+                self._remind(effect.event, effect.after)
+            elif isinstance(effect, events.HangUp):
+                self.links.hang_up(effect.node)
+            else:
+                self._pending[effect] = None
+        if self.unsaved is None:
+            self._commit_and_act()
+
+    def command(self, event: events.Event) -> None:
+        """What a user asks for. It is on disk if this returns."""
+        self.require_intact()
+        self.handle(event)
+        if self.unsaved:
+            raise NodeagentError(f"{self._complaint()}; the request takes effect if it can before it stops")
 
     def require_intact(self) -> None:
-        if self._broken:
-            raise self._broken
+        if self.unsaved:
+            raise RefusedError(self._complaint(), hint=f"free some space under {self.store.path.parent}")
+
+    def require_space(self) -> None:
+        """New jobs are refused while there is still room to record what becomes of the old ones."""
+        self.require_intact()
+        folder = self.store.path.parent
+        if (free := shutil.disk_usage(folder).free) < self._min_free_disk:
+            numbers = f"{format_size(free)} free under {folder}, and needs {format_size(self._min_free_disk)}"
+            raise RefusedError(f"the coordinator's disk is full: it has {numbers}", hint="free some space there")
+
+    def check(self, spec: JobSpec, job_secrets: Mapping[str, str]) -> None:
+        check_job(self.core, spec, job_secrets)
+        self.require_space()
 
     def submit(self, request_id: str, user: str, spec: JobSpec, job_secrets: Mapping[str, str]) -> Job:
-        if earlier := self._store.job_by_request(request_id):
+        if earlier := self.store.job_by_request(request_id):
             return self.job(earlier.id)
-        self.core.check(spec, job_secrets)
+        self.check(spec, job_secrets)
         self.require_snapshot(spec)
         token = secrets.token_hex(32) if spec.ray and not spec.outside_head else ""
-        job = Job(self._new_id(), request_id, user, spec, time.time(), token)
-        self.handle(Submitted(job, job_secrets))
-        return job
+        submitted = events.Submitted(Job(self._new_id(), request_id, user, spec, time.time(), token), job_secrets)
+        try:
+            self.store.save((), [submitted])
+        except sqlite3.Error as error:
+            raise RefusedError(f"the coordinator cannot write its database: {error}") from None
+        log.info("job %s [queued] submitted by %s", submitted.job.id, user)
+        self.handle(submitted)
+        return submitted.job
 
     def require_snapshot(self, spec: JobSpec) -> None:
         if spec.code.snapshot and not self.snapshots.has(spec.code.snapshot):
@@ -64,19 +117,25 @@ class Fleet:
     def cancel(self, name: str, user: str) -> Job:
         job = self.job(name)
         if not job.state.ended:
-            self.handle(core.CancelRequested(job.id, user))
+            self.command(events.CancelRequested(job.id, user))
         return job
 
     def job(self, name: str) -> Job:
         """By id, or else the latest of that name."""
-        job = self.core.jobs.get(name) or self._store.job_by_id(name) or self._store.job_by_name(name)
+        job = self.core.jobs.get(name) or self.store.job_by_id(name) or self.store.job_by_name(name)
         if job is None:
             raise NotFoundError(f"there is no job {name[:140]!r}", hint="nodeagent jobs --all")
         return self.core.jobs.get(job.id, job)
 
+    def node(self, name: str) -> Node:
+        if (node := self.core.nodes.get(name)) is None or node.record.forgotten:
+            names = [member.name for member in self.core.members]
+            raise NotFoundError(f"there is no node {name[:80]!r}", hint=closest(name, names) if names else None)
+        return node
+
     def jobs(self, ended_too: bool) -> Iterator[Job]:
         if ended_too:
-            return (self.core.jobs.get(job.id, job) for job in self._store.all_jobs())
+            return (self.core.jobs.get(job.id, job) for job in self.store.all_jobs())
         return iter(list(self.core.jobs.values()))
 
     async def watch(self, name: str) -> AsyncGenerator[Job]:
@@ -92,24 +151,50 @@ class Fleet:
         """Set when the job, or the prefetch, with this id is next announced."""
         return self._changes.setdefault(of, asyncio.Event())
 
-    def _commit(self, effects: list[core.Effect]) -> None:
-        nodes = [self.core.nodes[effect.node].inventory for effect in effects if isinstance(effect, core.SaveNode)]
-        jobs = [self.core.jobs[effect.job_id] for effect in effects if isinstance(effect, core.SaveJob)]
+    def _commit_and_act(self) -> None:
+        if self._stopped:
+            return
+        core, effects = self.core, list(self._pending)
+        nodes = [core.nodes[effect.node].record for effect in effects if isinstance(effect, events.SaveNode)]
+        jobs = [core.jobs[effect.job_id] for effect in effects if isinstance(effect, events.SaveJob)]
+        logs = [effect for effect in effects if isinstance(effect, events.SaveLogEnds)]
         try:
-            self._store.save(nodes, [Submitted(job, self.core.secrets[job.id]) for job in jobs])
+            self.store.save(nodes, [events.Submitted(job, core.secrets[job.id]) for job in jobs], logs)
         except sqlite3.Error as error:
-            # The core is now ahead of the disk, and must not be acted on. A restart takes up from what was saved.
-            self._broken = UnavailableError(f"the coordinator cannot write its database, and is stopping: {error}")
-            self._crash(self._broken)
-            raise self._broken from None
+            if self.unsaved is None:
+                log.error("cannot write the database, so nothing new starts; jobs run on: %s", error)
+            self.unsaved = str(error)
+            asyncio.get_running_loop().call_later(_COMMIT_RETRY, self._commit_and_act)
+            return
+        if self.unsaved:
+            log.info("the database can be written again")
+            effects += map(events.SendDesired, self.links.connected)
+        self.unsaved, self._pending = None, {}
         for job in jobs:
             log.info("job %s [%s] %s", job.id, job.state, job.reason.text.partition("\n")[0])
             if job.state.ended:
-                self.core.drop(job.id)
+                core.drop(job.id)
+        for effect in effects:
+            if isinstance(effect, events.SendDesired) and (link := self.links.connected.get(effect.node)):
+                link.send_desired()
+            elif isinstance(effect, events.Announce) and (change := self._changes.pop(effect.id, None)):
+                change.set()
+
+    def _remind(self, event: events.Reminder, after: float) -> None:
+        def fire() -> None:
+            del self._reminders[event]
+            self.handle(event)
+
+        if earlier := self._reminders.get(event):
+            earlier.cancel()
+        self._reminders[event] = asyncio.get_running_loop().call_later(after, fire)
+
+    def _complaint(self) -> str:
+        return f"the coordinator cannot write its database: {self.unsaved}"
 
     def _new_id(self) -> str:
         """Random, because ids name output folders, which outlive databases and are shared by embedded runs."""
         while True:
             job_id = secrets.choice(_LETTERS) + "".join(secrets.choice(_LETTERS + "23456789") for _ in range(7))
-            if not self._store.job_by_id(job_id):
+            if not self.store.job_by_id(job_id):
                 return job_id

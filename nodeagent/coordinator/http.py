@@ -14,10 +14,8 @@ _STOP_PATIENCE = 0.1  # Seconds. A followed log lasts as long as its job, so the
 _STATUSES = ((NotFoundError, 404), (RefusedError, 400), (UnavailableError, 503), (NodeagentError, 500))
 
 
-async def serve(
-    routes: Iterable[web.RouteDef], address: str, token: str, require_intact: Callable[[], None]
-) -> tuple[web.AppRunner, str]:
-    """Starts serving, and returns the server with the address that it got. `require_intact` raises if we are unfit."""
+async def serve(routes: Iterable[web.RouteDef], address: str, token: str) -> tuple[web.AppRunner, str]:
+    """Starts serving, and returns the server with the address that it got."""
     expected = f"Bearer {token}".encode()
 
     @web.middleware
@@ -30,7 +28,6 @@ async def serve(
             refusal = RefusedError("the token is missing or wrong", hint='eval "$(nodeagent ray env)"')
             return web.Response(status=403 if given else 401, text=str(refusal), headers={"WWW-Authenticate": "Bearer"})
         try:
-            require_intact()
             return await handler(request)
         except NodeagentError as error:
             status = next(status for kind, status in _STATUSES if isinstance(error, kind))

@@ -4,63 +4,29 @@ queued --> preparing --> running --> stopping --> succeeded, failed or cancelled
   ^ |          |                       ^  |
   | |          +-----------------------+  |
   | +--> cancelled, or failed in prefetch |
-  +---------------------------------------+   a node declined, and nothing had run
+  +---------------------------------------+   a retry; or nothing had run, and a node declined or fell silent
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from enum import Enum, auto
 
-from nodeagent.model.attempt import Bundle, Goal, Phase, Report
+from nodeagent.coordinator import retries
+from nodeagent.coordinator.attempt import Attempt
+from nodeagent.model.attempt import Goal, Phase, Report
 from nodeagent.model.spec import JobSpec
 from nodeagent.model.status import Failure, JobState, Reason
-from nodeagent.model.units import counted
+from nodeagent.model.units import format_duration
 from nodeagent.scheduler.queue import BEHIND
 
 EXIT_FAILED = 1  # Where no worker's own code says more.
 EXIT_CANCELLED = 143  # As if by SIGTERM, even for workers that caught it and exited with 0.
 
 
-@dataclass
-class Attempt:
-    id: str
-    number: int
-    bundles: tuple[Bundle, ...]
-    master_address: str  # The first node's.
-    simulated: bool = False
-    goal: Goal = Goal.PREPARE
-    resolution: str | None = None
-    reports: dict[str, Report] = field(default_factory=dict)  # The latest from each node.
-
-    @cached_property
-    def nodes(self) -> dict[str, list[Bundle]]:
-        """In rank order."""
-        nodes: dict[str, list[Bundle]] = {}
-        for bundle in self.bundles:
-            nodes.setdefault(bundle.node, []).append(bundle)
-        return nodes
-
-    @cached_property
-    def world_size(self) -> int:
-        return sum(bundle.workers for bundle in self.bundles)
-
-    @property
-    def first(self) -> Report:
-        return self.report_of(self.bundles[0].node)
-
-    @property
-    def driver_running(self) -> bool:
-        return self.first.phase is Phase.RUNNING and any(worker.exit_code is None for worker in self.first.workers)
-
-    def goal_for(self, node: str, ray: bool) -> Goal:
-        """Ray stays up under a driver that is stopping, so that its actors can still write a checkpoint."""
-        spared = ray and self.goal is Goal.STOP and node != self.bundles[0].node and self.driver_running
-        return Goal.RUN if spared else self.goal
-
-    def report_of(self, node: str) -> Report:
-        return self.reports.get(node) or Report(self.id)
-
-    def all_reached(self, phase: Phase) -> bool:
-        return len(self.reports) == len(self.nodes) and all(report.phase >= phase for report in self.reports.values())
+class Presence(Enum):
+    CONNECTED = auto()
+    AWAY = auto()  # For no longer than an agent's restart may take.
+    GONE = auto()
 
 
 @dataclass
@@ -74,19 +40,32 @@ class Job:
     state: JobState = JobState.QUEUED
     reason: Reason = BEHIND
     attempt: Attempt | None = None
-    outcome: JobState | None = None  # While stopping: the state that follows once every node is clean.
+    outcome: JobState | None = None  # While stopping: the state that follows once every node is clean, retries aside.
     failure: Failure | None = None
     exit_code: int | None = None
     started_at: float | None = None
     ended_at: float | None = None
+    past: tuple[Attempt, ...] = ()  # Those that failed, and were retried.
+    retry_at: float | None = None  # While it backs off.
+    held: bool = False  # It comes from a backup, and may have run since.
+
+    @property
+    def attempts(self) -> tuple[Attempt, ...]:
+        return (*self.past, self.attempt) if self.attempt else self.past
+
+    @property
+    def may_start(self) -> bool:
+        return self.state is JobState.QUEUED and self.retry_at is None and not self.held
 
     def start(self, attempt: Attempt) -> None:
         self.attempt, self.state = attempt, JobState.PREPARING
-        self.reason = Reason("preparing", f"preparing {_where(attempt)}")
+        self.reason = Reason("preparing", f"preparing {attempt.where}")
 
     def cancel(self, user: str, now: float) -> None:
-        if self.state.ended or self.outcome not in (None, JobState.QUEUED):
+        may_run_again = self.outcome is JobState.FAILED and self._may_retry()
+        if self.state.ended or not (self.outcome in (None, JobState.QUEUED) or may_run_again):
             return
+        self.failure = None
         self._stop(JobState.CANCELLED, Reason("cancelled", f"cancelled by {user}"))
         if self.attempt is None:
             self._end(now)
@@ -96,76 +75,157 @@ class Job:
         self._end(now)
 
     def observe(self, node: str, report: Report, now: float) -> None:
-        attempt = self.attempt
-        assert attempt is not None
-        attempt.resolution = attempt.resolution or report.resolution
-        attempt.reports[node] = replace(report, resolution=None)
-        if self.outcome is None:
-            self._judge(attempt, node, report, now)
-        if self.outcome is not None and attempt.all_reached(Phase.ENDED):
-            self._end(now)
-
-    def _judge(self, attempt: Attempt, node: str, report: Report, now: float) -> None:
-        if attempt.goal is Goal.RUN and any(worker.pid for worker in report.workers):
-            self.started_at = self.started_at or now
-        if report.failure:
-            self._fail(report.failure)
+        """Draws what follows from one node's report alone."""
+        self._attempt.record(node, report)
+        self.held &= report.phase is Phase.ENDED and not report.workers
+        if any(worker.pid for worker in report.workers):
+            self._mark_started(now)
+        if report.failure and report.failure.code in ("state_lost", "gpu_fault"):
+            self.interrupt(report.failure)
+        elif report.failure:
+            self._blame(report.failure)
         elif report.declined:
-            self._stop(JobState.QUEUED, Reason("declined", f"{node} could not take its part: {report.declined}"))
-        elif self.spec.cluster is None and _exited_cleanly(attempt):
+            self.interrupt(Failure(node, f"its part could not be taken: {report.declined}", "state_lost"))
+        elif report.phase is Phase.ENDED and self.outcome is None and not _all_succeeded(report):
+            self._fail(Failure(node, "the attempt was stopped by its agent", "stopped_by_agent"))
+
+    def interrupt(self, fault: Failure) -> None:
+        """Stops the attempt through no fault of its own. If nothing has run, that costs the job nothing."""
+        if self._attempt.launched:
+            self._blame(fault)
+        elif self.outcome is None:
+            self._stop(JobState.QUEUED, Reason("declined", f"on {fault.node}, {fault.message}"))
+
+    def write_off(self, fault: Failure) -> None:
+        """Gives up on the fault's node. What is left there is stopped when it returns."""
+        attempt = self._attempt
+        if fault.node in attempt.awaited():
+            attempt.written_off += (fault.node,)
+            if self.failure is None or self.failure.node != fault.node:
+                self.interrupt(fault)
+
+    def advance(self, presence: Callable[[str], Presence], now: float) -> None:
+        """Draws what follows from all nodes together."""
+        attempt = self._attempt
+        awaited = attempt.awaited()
+        gone = [node for node in awaited if presence(node) is Presence.GONE]
+        if self.outcome is None and not attempt.launched and gone:
+            self.interrupt(_lost(gone[0]))
+        if self.outcome is None:
+            self._move_on(all(presence(node) is Presence.CONNECTED for node in awaited), now)
+        if self.outcome is None:
+            return
+        if gone and len(gone) == len(awaited) and self._can_do_without_word():
+            for node in gone:
+                self.write_off(_lost(node))
+        if not attempt.awaited():
+            self._close_attempt(now)
+
+    @property
+    def _attempt(self) -> Attempt:
+        assert self.attempt is not None
+        return self.attempt
+
+    def _move_on(self, in_touch: bool, now: float) -> None:
+        attempt = self._attempt
+        if self.spec.cluster is None and attempt.exited_cleanly:
             who = "the driver" if self.spec.ray else "every worker"
             self._stop(JobState.SUCCEEDED, Reason("succeeded", f"{who} exited with code 0"))
-        elif report.phase is Phase.ENDED and not (report.workers and all(w.exit_code == 0 for w in report.workers)):
-            self._fail(Failure(node, "the attempt was stopped by its agent", "stopped_by_agent"))
-        elif attempt.goal is Goal.PREPARE and attempt.all_reached(Phase.PREPARED):
-            self._launch(attempt)
-        elif attempt.goal is Goal.JOIN and attempt.all_reached(Phase.JOINED):
+        elif in_touch and attempt.goal is Goal.PREPARE and attempt.all_reached(Phase.PREPARED):
+            self._launch()
+        elif in_touch and attempt.goal is Goal.JOIN and attempt.all_reached(Phase.JOINED):
             attempt.goal = Goal.RUN
-        elif self.state is JobState.PREPARING and attempt.goal is Goal.RUN and attempt.all_reached(Phase.RUNNING):
-            self.state, self.reason = JobState.RUNNING, Reason("running", f"running {_where(attempt)}")
-            self.started_at = self.started_at or now
+        if self.state is JobState.PREPARING and attempt.goal is Goal.RUN and attempt.all_reached(Phase.RUNNING):
+            self.state, self.reason = JobState.RUNNING, Reason("running", f"running {attempt.where}")
+            self._mark_started(now)
+        if self.spec.stall and self.state is JobState.RUNNING and in_touch:
+            self._check_for_stall(self.spec.stall)
 
-    def _launch(self, attempt: Attempt) -> None:
-        if not self.spec.ray:
-            attempt.goal = Goal.RUN
-            return
+    def _launch(self) -> None:
+        attempt = self._attempt
         for node, report in attempt.reports.items():
             if report.versions != attempt.first.versions:
                 message = f"{report.versions} cannot join the head's {attempt.first.versions}"
                 self._fail(Failure(node, message, "ray_mismatch", hint="--python with a full version, such as 3.12.8"))
                 return
-        attempt.goal = Goal.JOIN
-        self.reason = Reason("starting_ray", f"starting Ray {_where(attempt)}")
+        attempt.launched, attempt.goal = True, Goal.JOIN if self.spec.ray else Goal.RUN
+        if self.spec.ray:
+            self.reason = Reason("starting_ray", f"starting Ray {attempt.where}")
+
+    def _check_for_stall(self, stall: float) -> None:
+        attempt = self._attempt
+        awaited = attempt.awaited()
+        if awaited and all(attempt.reports[node].quiet for node in awaited):
+            attempt.stalled = True
+            message = f"the job stalled: no worker on any node showed progress for {format_duration(stall)}"
+            hint = f"nodeagent cp {self.id}:stacks/attempt-{attempt.number} . for every rank's stack"
+            self._fail(Failure(awaited[0], message, "stalled", hint=hint))
+
+    def _can_do_without_word(self) -> bool:
+        """Whether the attempt may end although silent nodes could still be running it."""
+        attempt = self._attempt
+        if not attempt.launched or self.outcome is not JobState.FAILED or not self._may_retry():
+            return True
+        return self.spec.lease is None and any(map(attempt.has_ended_on, attempt.nodes))
+
+    def _may_retry(self) -> bool:
+        """A fault that is yet to be heard of may still change which budget the failure draws on."""
+        assert self.failure is not None
+        fault = _lost(self.failure.node)
+        possible = [self.failure, fault] if retries.explains(fault, self.failure) else [self.failure]
+        return any(retries.backoff(self.spec, self.past, failure) is not None for failure in possible)
+
+    def _mark_started(self, now: float) -> None:
+        self._attempt.started_at = self._attempt.started_at or now
+        self.started_at = self.started_at or now
+
+    def _blame(self, failure: Failure) -> None:
+        if self.outcome is None:
+            self._fail(failure)
+        elif (first := self.failure) and retries.explains(failure, first):
+            message = failure.message if first.node == failure.node else f"{failure.message}; {_told(first)}"
+            exit_code, lines = failure.exit_code or first.exit_code, failure.last_lines or first.last_lines
+            self._fail(replace(failure, message=message, exit_code=exit_code, last_lines=lines))
 
     def _fail(self, failure: Failure) -> None:
         self.failure = failure
-        self._stop(JobState.FAILED, Reason(failure.code, f"on {failure.node}, {failure.message}"))
+        self._stop(JobState.FAILED, Reason(failure.code, _told(failure)))
 
     def _stop(self, outcome: JobState, reason: Reason) -> None:
         self.state, self.outcome, self.reason = JobState.STOPPING, outcome, reason
-        if self.attempt is not None:
-            self.attempt.goal = Goal.STOP
+        if (attempt := self.attempt) is not None:
+            attempt.goal = Goal.STOP
+            if self.failure or not attempt.failure:  # A cancel spares it the retry, and is not why it stopped.
+                attempt.reason, attempt.failure = reason, self.failure
+
+    def _close_attempt(self, now: float) -> None:
+        attempt = self._attempt
+        attempt.ended_at, attempt.resolution = now, None
+        if self.failure and (wait := retries.backoff(self.spec, self.past, self.failure)) is not None:
+            self.past, self.retry_at = (*self.past, attempt), now + wait if wait else None
+        elif self.outcome is not JobState.QUEUED:
+            self._end(now)
+            return
+        self.state, self.reason = JobState.QUEUED, BEHIND
+        self.attempt = self.outcome = self.failure = None
 
     def _end(self, now: float) -> None:
         assert self.outcome is not None
         self.state, self.outcome = self.outcome, None
-        if self.state is JobState.QUEUED:
-            self.attempt, self.reason = None, BEHIND
-            return
-        self.ended_at, self.ray_token = now, ""
+        self.ended_at, self.ray_token, self.retry_at = now, "", None
         if self.failure is not None:
             self.exit_code = self.failure.exit_code or EXIT_FAILED
         else:
             self.exit_code = 0 if self.state is JobState.SUCCEEDED else EXIT_CANCELLED
 
 
-def _exited_cleanly(attempt: Attempt) -> bool:
-    reports = attempt.reports.values()
-    return sum(worker.exit_code == 0 for report in reports for worker in report.workers) == attempt.world_size
+def _all_succeeded(report: Report) -> bool:
+    return bool(report.workers) and all(worker.exit_code == 0 for worker in report.workers)
 
 
-def _where(attempt: Attempt) -> str:
-    gpus = sum(len(bundle.gpus) for bundle in attempt.bundles)
-    names = list(attempt.nodes)
-    nodes = ", ".join(names) if len(names) <= 4 else f"{len(names)} nodes"
-    return f"on {nodes} with {counted(gpus, 'simulated GPU' if attempt.simulated else 'GPU')}"
+def _lost(node: str) -> Failure:
+    return Failure(node, "the agent stopped answering", "node_lost")
+
+
+def _told(failure: Failure) -> str:
+    return f"on {failure.node}, {failure.message}"

@@ -24,6 +24,7 @@ class Link:
     def __init__(self) -> None:
         self.outbox: asyncio.Queue[Query | None] = asyncio.Queue()  # None: the desired state, as it is by then.
         self.desired_queued = False
+        self.hung_up = False
         self.answers: dict[str, _Answer] = {}
 
     def send_desired(self) -> None:
@@ -39,13 +40,18 @@ class Links:
         self._arrival = asyncio.Event()
 
     def attach(self, node: str) -> Link:
+        self.hang_up(node)
         link = self.connected[node] = Link()
         self._arrival.set()
         self._arrival = asyncio.Event()
         return link
 
-    def detach(self, node: str) -> None:
-        for answer in self.connected.pop(node).answers.values():
+    def hang_up(self, node: str) -> None:
+        if (link := self.connected.pop(node, None)) is None:
+            return
+        link.hung_up = True
+        link.outbox.put_nowait(None)
+        for answer in link.answers.values():
             if not answer.pieces.done():
                 answer.pieces.set_result(None)
 
@@ -56,13 +62,13 @@ class Links:
                     await self._arrival.wait()
 
     async def ask(
-        self, node: str, *, logs: LogsQuery | None = None, files: FilesQuery | None = None
+        self, node: str, *, logs: LogsQuery | None = None, files: FilesQuery | None = None, prune: bool = False
     ) -> AsyncGenerator[Piece]:
         """The node's answer. It is whole if this ends without an error."""
         offline = UnavailableError(f"{node} is offline", hint="again once `nodeagent nodes` shows it as ready")
         if (link := self.connected.get(node)) is None:
             raise offline
-        query, answer = Query(secrets.token_hex(16), logs, files), _Answer()
+        query, answer = Query(secrets.token_hex(16), logs, files, prune), _Answer()
         self._answers[query.id] = link.answers[query.id] = answer
         link.outbox.put_nowait(query)
         try:

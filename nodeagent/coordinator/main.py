@@ -9,8 +9,9 @@ import grpc
 
 from nodeagent.config import CoordinatorConfig
 from nodeagent.coordinator.control import ControlService
-from nodeagent.coordinator.core import FleetSettings
 from nodeagent.coordinator.fleet import Fleet
+from nodeagent.coordinator.housekeeping import keep_house
+from nodeagent.coordinator.orders import FleetSettings
 from nodeagent.coordinator.service import CoordinatorService
 from nodeagent.coordinator.snapshots import Snapshots
 from nodeagent.coordinator.store import DATABASE, Store
@@ -32,7 +33,10 @@ async def run(config: CoordinatorConfig, state: StateDir, ready_fd: int | None, 
         store = Store(state.path / DATABASE)
         stack.callback(store.close)
         snapshots = Snapshots(state.path / "snapshots", config.max_snapshot_size)
-        fleet = Fleet(store, snapshots, FleetSettings(config.env, config.output_root), lifetime.crash)
+        settings = FleetSettings(config.env, config.output_root, config.node_timeout)
+        fleet = Fleet(store, snapshots, settings, config.min_free_disk, lifetime.crash)
+        stack.callback(fleet.stop)
+        stack.callback(lifetime.spawn(keep_house(fleet, config)).cancel)
 
         async def serve_grpc(service: str, register: Callable[[grpc.aio.Server], None], token: str, at: str) -> str:
             server, address = await serve(f"nodeagent.v1.{service}", register, at, state.secret(token))
@@ -45,7 +49,7 @@ async def run(config: CoordinatorConfig, state: StateDir, ready_fd: int | None, 
             from nodeagent.coordinator.ray_jobs.api import RayJobs
 
             ray_jobs = RayJobs(fleet, store, state.path / "ray-jobs", config.defaults, user_name())
-            server, address = await http.serve(ray_jobs.routes(), at, state.secret("token"), fleet.require_intact)
+            server, address = await http.serve(ray_jobs.routes(), at, state.secret("token"))
             stack.push_async_callback(server.cleanup)
             return f"http://{address}"
 

@@ -5,10 +5,17 @@ None of this is stored. After a restart, builds that were under way finish by th
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
+from nodeagent.coordinator.job import Job
+from nodeagent.coordinator.node import Node
 from nodeagent.model.attempt import Goal, Launch, Order, Phase, Report
 from nodeagent.model.spec import JobSpec
-from nodeagent.model.status import Failure
+from nodeagent.model.status import Failure, JobState
+from nodeagent.scheduler.placement import candidates
+
+PREFETCH_JOBS = 20  # How far into the queue venvs are built ahead,
+PREFETCH_NODES = 16  # and on how many nodes for each job, beyond those that it needs.
 
 
 @dataclass
@@ -37,7 +44,7 @@ class _Build:
     goal: Goal = Goal.PREPARE
 
 
-class Builds:
+class _Builds:
     """One prefetch at a time on each node, which leaves a build slot for the job that starts there."""
 
     def __init__(self, new_id: Callable[[], str]) -> None:
@@ -80,3 +87,38 @@ class Builds:
         prefetch = build.prefetch
         launch = Launch(prefetch.id, 0, prefetch.spec, (), 0, 0, 0, secrets=prefetch.secrets)
         return [Order(build.id, build.goal, launch if build.goal is Goal.PREPARE else None)]
+
+
+class Prefetches:
+    """Those that users have asked for, and those for the jobs at the front of the queue."""
+
+    def __init__(self, new_id: Callable[[], str]) -> None:
+        self.requested: dict[str, Prefetch] = {}
+        self._ahead: dict[str, Prefetch] = {}  # By job id.
+        self._builds = _Builds(new_id)
+        self.observe, self.orders = self._builds.observe, self._builds.orders
+
+    @property
+    def specs(self) -> list[JobSpec]:
+        return [prefetch.spec for prefetch in self.requested.values()]
+
+    def withdraw(self, prefetch_id: str) -> list[str]:
+        """Returns the nodes that must be told, like `plan`."""
+        return self._builds.stop(self.requested.pop(prefetch_id))
+
+    def plan(self, jobs: Mapping[str, Job], secrets: Mapping[str, Mapping[str, str]], nodes: list[Node]) -> list[str]:
+        told = []
+        for job_id, prefetch in list(self._ahead.items()):
+            job = jobs.get(job_id)
+            if job and job.attempt and job.state is JobState.PREPARING:
+                told += self._builds.stop(prefetch, except_on=job.attempt.nodes)  # There it waits for this very build.
+            elif job is None or job.state is not JobState.QUEUED:
+                told += self._builds.stop(self._ahead.pop(job_id))
+        for job in islice((job for job in jobs.values() if job.may_start), PREFETCH_JOBS):
+            if job.id not in self._ahead and any(venv.needs_building for venv in job.spec.venvs):
+                likely = candidates(job.spec.group.shape, [node.room() for node in nodes], PREFETCH_NODES)
+                self._ahead[job.id] = Prefetch(job.id, job.spec, likely, secrets[job.id])
+        ahead = [each for each in self._ahead.values() if jobs[each.id].state is JobState.QUEUED]
+        if wanted := [*self.requested.values(), *ahead]:
+            told += self._builds.start(wanted, {node.name for node in nodes if node.connected})
+        return told

@@ -4,14 +4,13 @@ import asyncio
 import os
 from collections.abc import AsyncGenerator, Mapping, Sequence
 
-from nodeagent.coordinator.core import PrefetchRequested, PrefetchWithdrawn
+from nodeagent.coordinator.events import PrefetchRequested, PrefetchWithdrawn
 from nodeagent.coordinator.fleet import Fleet
 from nodeagent.coordinator.prefetch import Prefetch
-from nodeagent.errors import NotFoundError, RefusedError
+from nodeagent.errors import RefusedError
 from nodeagent.model.attempt import Phase
 from nodeagent.model.spec import MAX_VENVS, JobSpec, validate
 from nodeagent.model.status import PrefetchState, PrefetchStatus
-from nodeagent.model.tables import closest
 from nodeagent.model.units import natural_order
 
 _UNDER_WAY = (PrefetchState.WAITING, PrefetchState.BUILDING)
@@ -49,13 +48,9 @@ async def prefetch_venvs(
 
 
 def _nodes(fleet: Fleet, chosen: Sequence[str]) -> tuple[str, ...]:
-    known = fleet.core.nodes
-    if not known:
+    if not (known := fleet.core.members):
         raise RefusedError("no node has joined the fleet", hint="--here")
-    for name in chosen:
-        if name not in known:
-            raise NotFoundError(f"there is no node {name[:80]!r}", hint=closest(name, known))
-    return tuple(sorted(set(chosen or known), key=natural_order))
+    return tuple(sorted({node.name for node in [*map(fleet.node, chosen)] or known}, key=natural_order))
 
 
 def _status(fleet: Fleet, prefetch: Prefetch, node: str) -> PrefetchStatus:

@@ -1,69 +1,36 @@
-"""Brings logs, files and venv lists from the nodes that hold them."""
+"""Brings files and venv lists from the nodes that hold them."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing
 from typing import TypeVar
 
+from nodeagent.coordinator.attempt import Attempt
 from nodeagent.coordinator.fleet import Fleet
-from nodeagent.coordinator.job import Attempt, Job
-from nodeagent.errors import NotFoundError, UnavailableError
-from nodeagent.model.attempt import SETUP_LOG, Goal
-from nodeagent.model.node import FilesQuery, LogsQuery
-from nodeagent.model.status import JobState, LogChunk, VenvStatus
+from nodeagent.coordinator.job import Job
+from nodeagent.errors import NotFoundError
+from nodeagent.model.node import FilesQuery
+from nodeagent.model.status import VenvStatus
 from nodeagent.model.units import natural_order
 
 T = TypeVar("T")
 
-_RETURN_PATIENCE = 10.0  # Seconds that a follower waits for an offline node once the job has ended.
+
+def attempt_of(job: Job, number: int | None) -> Attempt | None:
+    """The one with that number, or else the latest."""
+    if number is None:
+        return job.attempts[-1] if job.attempts else None
+    if not 0 < number <= len(job.attempts):
+        raise NotFoundError(f"job {job.id} has no attempt {number}; it has had {len(job.attempts)}")
+    return job.attempts[number - 1]
 
 
-async def read_logs(
-    fleet: Fleet, name: str, *, rank: int | None = None, follow: bool = False, resume: Sequence[LogChunk] = ()
-) -> AsyncGenerator[LogChunk]:
-    job = fleet.job(name)
-    if follow:
-        async for _ in fleet.watch(job.id):
-            if job.state.ended or (job.attempt and job.attempt.goal >= Goal.RUN and job.outcome is not JobState.QUEUED):
-                break
-    if (attempt := job.attempt) is None:
-        return
-    nodes = [node for node, bundles in attempt.nodes.items() if rank is None or any(rank in b.ranks for b in bundles)]
-    if not nodes and job.spec.cluster:
-        raise NotFoundError(f"job {job.id} is a lasting cluster, and has no ranks", hint="ray job logs")
-    if not nodes:
-        raise NotFoundError(f"job {job.id} has no rank {rank}; its ranks are 0 to {attempt.world_size - 1}")
-    streams = [_node_logs(fleet, job, attempt, node, rank, follow, resume) for node in nodes]
-    async with aclosing(_merged(streams, at_once=follow and not job.state.ended)) as chunks:
-        async for chunk in chunks:
-            yield chunk
-
-
-async def _node_logs(
-    fleet: Fleet, job: Job, attempt: Attempt, node: str, rank: int | None, follow: bool, resume: Sequence[LogChunk]
-) -> AsyncGenerator[LogChunk]:
-    offsets = {SETUP_LOG if at.rank is None else str(at.rank): at.offset for at in resume if at.node == node}
-    query = LogsQuery(attempt.id, None if rank is None else str(rank), offsets, follow)
-    while True:
-        try:
-            async with aclosing(fleet.links.ask(node, logs=query)) as pieces:
-                async for piece in pieces:
-                    offsets[piece.name] = piece.offset + len(piece.data)
-                    yield LogChunk(node, None if piece.name == SETUP_LOG else int(piece.name), piece.offset, piece.data)
-            return
-        except UnavailableError:
-            if not follow:
-                raise
-            await asyncio.sleep(0.1)  # A broken answer can be noticed before the broken link is.
-            await fleet.links.wait_for(node, _RETURN_PATIENCE)
-            if job.state.ended and node not in fleet.links.connected:
-                raise
-
-
-async def read_files(fleet: Fleet, name: str, path: str, only: str | None) -> AsyncGenerator[tuple[str, bytes]]:
+async def read_files(
+    fleet: Fleet, name: str, path: str, only: str | None, number: int | None
+) -> AsyncGenerator[tuple[str, bytes]]:
     """A tar archive from each node that has the path."""
     job = fleet.job(name)
-    if (attempt := job.attempt) is None:
+    if (attempt := attempt_of(job, number)) is None:
         raise NotFoundError(f"job {job.id} has not run, so it has no files")
     if only is not None and only not in attempt.nodes:
         raise NotFoundError(f"job {job.id} did not run on {only}", hint=f"--node {attempt.bundles[0].node}")
@@ -81,20 +48,23 @@ async def read_files(fleet: Fleet, name: str, path: str, only: str | None) -> As
         raise absent[0]
 
 
-async def list_venvs(fleet: Fleet) -> AsyncGenerator[VenvStatus]:
+async def list_venvs(fleet: Fleet, nodes: Sequence[str] = (), *, prune: bool = False) -> AsyncGenerator[VenvStatus]:
+    """Of those nodes, or of all that are connected. With `prune`, the idle venvs, which are evicted."""
+    names = {fleet.node(name).name for name in nodes} or fleet.links.connected
+
     async def of(node: str) -> AsyncGenerator[VenvStatus]:
         simulated = fleet.core.nodes[node].inventory.simulated
-        async with aclosing(fleet.links.ask(node)) as pieces:
+        async with aclosing(fleet.links.ask(node, prune=prune)) as pieces:
             async for piece in pieces:
                 if piece.venv:
                     yield VenvStatus(node=node, simulated=simulated, **vars(piece.venv))
 
-    async with aclosing(_merged(map(of, sorted(fleet.links.connected, key=natural_order)), at_once=True)) as venvs:
+    async with aclosing(merged(map(of, sorted(names, key=natural_order)), at_once=True)) as venvs:
         async for venv in venvs:
             yield venv
 
 
-async def _merged(streams: Iterable[AsyncGenerator[T]], *, at_once: bool) -> AsyncGenerator[T]:
+async def merged(streams: Iterable[AsyncGenerator[T]], *, at_once: bool) -> AsyncGenerator[T]:
     """Items from all streams, as they come or else in turn. An error in one is raised after the others have ended."""
     queue: asyncio.Queue[T | None] = asyncio.Queue(maxsize=8)
     errors: list[Exception] = []

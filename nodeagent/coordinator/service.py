@@ -1,12 +1,14 @@
 """The gRPC service for users."""
 
 import json
+import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing
 from typing import Any
 
-from nodeagent.coordinator import relay, views
+from nodeagent.coordinator import admin, logs, relay, views
 from nodeagent.coordinator.fleet import Fleet
+from nodeagent.coordinator.job import Job
 from nodeagent.coordinator.node import Node
 from nodeagent.coordinator.prefetching import prefetch_venvs
 from nodeagent.errors import NotFoundError, RefusedError
@@ -14,6 +16,7 @@ from nodeagent.model.net import join_address
 from nodeagent.model.spec import JobSpec
 from nodeagent.model.status import JobState, LogChunk
 from nodeagent.model.units import natural_order
+from nodeagent.wire.channel import CHUNK_BYTES
 from nodeagent.wire.convert import from_bytes, from_wire, to_wire
 from nodeagent.wire.server import Context
 from nodeagent.wire.v1 import coordinator_pb2 as pb
@@ -30,12 +33,13 @@ class CoordinatorService(CoordinatorServicer):
 
     async def GetFleet(self, request: pb.GetFleetRequest, context: Context) -> pb.GetFleetResponse:
         limit = self._fleet.snapshots.max_bytes
+        shared = self._fleet.core.settings.output_root is not None
         return pb.GetFleetResponse(
-            defaults_json=json.dumps(self._defaults), max_snapshot_bytes=limit, url=self._url or ""
+            defaults_json=json.dumps(self._defaults), max_snapshot_bytes=limit, url=self._url, shared_outputs=shared
         )
 
     async def CheckJob(self, request: pb.CheckJobRequest, context: Context) -> pb.CheckJobResponse:
-        self._fleet.core.check(_spec(request.spec), {})
+        self._fleet.check(_spec(request.spec), {})
         return pb.CheckJobResponse()
 
     async def HasSnapshot(self, request: pb.HasSnapshotRequest, context: Context) -> pb.HasSnapshotResponse:
@@ -44,53 +48,82 @@ class CoordinatorService(CoordinatorServicer):
     async def UploadSnapshot(
         self, requests: AsyncIterator[pb.UploadSnapshotRequest], context: Context
     ) -> pb.UploadSnapshotResponse:
+        self._fleet.require_space()
         return pb.UploadSnapshotResponse(digest=await self._fleet.snapshots.receive(r.data async for r in requests))
 
     async def SubmitJob(self, request: pb.SubmitJobRequest, context: Context) -> job_pb2.JobStatus:
         if not 0 < len(request.request_id) <= 128:
             raise RefusedError("request_id must be 1 to 128 characters")
         job = self._fleet.submit(request.request_id, self._user, _spec(request.spec), _secrets(request.secrets))
-        return to_wire(job_pb2.JobStatus, views.detail(job))
+        return self._detail(job)
 
     async def GetJob(self, request: pb.JobRequest, context: Context) -> job_pb2.JobStatus:
-        return to_wire(job_pb2.JobStatus, views.detail(self._fleet.job(request.job)))
+        return self._detail(self._fleet.job(request.job))
 
     async def WatchJob(self, request: pb.JobRequest, context: Context) -> AsyncIterator[job_pb2.JobStatus]:
         async for job in self._fleet.watch(request.job):
-            yield to_wire(job_pb2.JobStatus, views.detail(job))
+            yield self._detail(job)
 
     async def CancelJob(self, request: pb.JobRequest, context: Context) -> job_pb2.JobStatus:
-        return to_wire(job_pb2.JobStatus, views.detail(self._fleet.cancel(request.job, self._user)))
+        return self._detail(self._fleet.cancel(request.job, self._user))
+
+    async def UpdateJob(self, request: pb.UpdateJobRequest, context: Context) -> job_pb2.JobStatus:
+        return self._detail(admin.update(self._fleet, request.job, _optional(request, "time_limit"), request.release))
 
     async def ListJobs(self, request: pb.ListJobsRequest, context: Context) -> AsyncIterator[job_pb2.JobStatus]:
         for job in self._fleet.jobs(ended_too=request.all):
-            yield to_wire(job_pb2.JobStatus, views.summary(job))
+            yield to_wire(job_pb2.JobStatus, views.summary(job, self._fleet.core))
 
     async def ReadLogs(self, request: pb.ReadLogsRequest, context: Context) -> AsyncIterator[job_pb2.LogChunk]:
         job = self._fleet.job(request.job)
         if request.HasField("group") and request.group != job.spec.group.name:
             raise NotFoundError(f"job {job.id} has no group {request.group!r}", hint=f"--group {job.spec.group.name}")
-        rank = request.rank if request.HasField("rank") else None
+        rank, number = _optional(request, "rank"), _optional(request, "attempt")
         resume = [from_wire(LogChunk, position) for position in request.resume]
-        async with aclosing(
-            relay.read_logs(self._fleet, job.id, rank=rank, follow=request.follow, resume=resume)
-        ) as it:
-            async for chunk in it:
+        chunks = logs.read_logs(self._fleet, job.id, number=number, rank=rank, follow=request.follow, resume=resume)
+        async with aclosing(chunks):
+            async for chunk in chunks:
                 yield to_wire(job_pb2.LogChunk, chunk)
 
     async def ReadFiles(self, request: pb.ReadFilesRequest, context: Context) -> AsyncIterator[pb.ReadFilesResponse]:
-        archives = relay.read_files(self._fleet, request.job, from_bytes(request.path), request.node or None)
+        path, number = from_bytes(request.path), _optional(request, "attempt")
+        archives = relay.read_files(self._fleet, request.job, path, request.node or None, number)
         async with aclosing(archives):
             async for node, data in archives:
                 yield pb.ReadFilesResponse(node=node, data=data)
 
     async def ListNodes(self, request: pb.ListRequest, context: Context) -> AsyncIterator[pb.NodeStatus]:
         for node in self._nodes():
-            yield to_wire(pb.NodeStatus, node.status())
+            yield to_wire(pb.NodeStatus, node.status(time.time()))
 
     async def ListGpus(self, request: pb.ListRequest, context: Context) -> AsyncIterator[pb.GpuStatus]:
         for gpu in [gpu for node in self._nodes() for gpu in node.gpus()]:
             yield to_wire(pb.GpuStatus, gpu)
+
+    async def DrainNode(self, request: pb.DrainNodeRequest, context: Context) -> pb.NodeStatus:
+        gpu, deadline = _optional(request, "gpu"), _optional(request, "deadline")
+        node = admin.drain(self._fleet, request.node, gpu, self._user, request.reason, deadline)
+        return to_wire(pb.NodeStatus, node.status(time.time()))
+
+    async def ResumeNode(self, request: pb.NodeRequest, context: Context) -> pb.NodeStatus:
+        node = admin.resume(self._fleet, request.node, _optional(request, "gpu"))
+        return to_wire(pb.NodeStatus, node.status(time.time()))
+
+    async def ForgetNode(self, request: pb.NodeRequest, context: Context) -> pb.ForgetNodeResponse:
+        if request.HasField("gpu"):
+            raise RefusedError("only a whole node can be forgotten", hint="nodeagent resume, for a GPU that is missing")
+        admin.forget(self._fleet, request.node, self._user)
+        return pb.ForgetNodeResponse()
+
+    async def Backup(self, request: pb.BackupRequest, context: Context) -> AsyncIterator[pb.BackupResponse]:
+        with await admin.backup(self._fleet) as file:
+            while data := file.read(CHUNK_BYTES):
+                yield pb.BackupResponse(data=data)
+
+    async def PruneVenvs(self, request: pb.PruneVenvsRequest, context: Context) -> AsyncIterator[pb.VenvStatus]:
+        async with aclosing(relay.list_venvs(self._fleet, request.nodes, prune=True)) as venvs:
+            async for venv in venvs:
+                yield to_wire(pb.VenvStatus, venv)
 
     async def ListVenvs(self, request: pb.ListRequest, context: Context) -> AsyncIterator[pb.VenvStatus]:
         async with aclosing(relay.list_venvs(self._fleet)) as venvs:
@@ -118,8 +151,15 @@ class CoordinatorService(CoordinatorServicer):
         address = join_address(host, first.port or 0)
         return pb.GetRayClusterResponse(address=address, dashboard_url=dashboard, token=job.ray_token)
 
+    def _detail(self, job: Job) -> job_pb2.JobStatus:
+        return to_wire(job_pb2.JobStatus, views.detail(job, self._fleet.core))
+
     def _nodes(self) -> list[Node]:
-        return sorted(self._fleet.core.nodes.values(), key=lambda node: natural_order(node.name))
+        return sorted(self._fleet.core.members, key=lambda node: natural_order(node.name))
+
+
+def _optional(request: Any, name: str) -> Any:
+    return getattr(request, name) if request.HasField(name) else None
 
 
 def _secrets(sent: Mapping[str, bytes]) -> dict[str, str]:

@@ -4,13 +4,17 @@ import asyncio
 import hashlib
 import os
 import tempfile
-from collections.abc import AsyncIterable, Iterator
+import time
+from collections.abc import AsyncIterable, Container, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from nodeagent.errors import NotFoundError, RefusedError
 from nodeagent.model.spec import is_digest
 from nodeagent.model.units import format_size
 from nodeagent.wire.channel import CHUNK_BYTES
+
+_CLAIM_SECONDS = 600  # For which a snapshot that was just uploaded, or asked after, waits for its job.
 
 
 class Snapshots:
@@ -22,7 +26,21 @@ class Snapshots:
             interrupted.unlink()
 
     def has(self, digest: str) -> bool:
-        return is_digest(digest) and (self._folder / digest).exists()
+        """Asking counts as a use."""
+        if not is_digest(digest) or not (self._folder / digest).exists():
+            return False
+        with suppress(OSError):
+            os.utime(self._folder / digest)
+        return True
+
+    def evict(self, budget: int, in_use: Container[str | None]) -> None:
+        """The least recently used go first, until the rest are within the budget."""
+        found = [(entry.stat(), entry) for entry in os.scandir(self._folder) if is_digest(entry.name)]
+        excess = sum(stat.st_size for stat, _ in found) - budget
+        for stat, entry in sorted(found, key=lambda each: each[0].st_mtime):
+            if excess > 0 and entry.name not in in_use and time.time() - stat.st_mtime > _CLAIM_SECONDS:
+                os.unlink(entry)
+                excess -= stat.st_size
 
     async def receive(self, chunks: AsyncIterable[bytes]) -> str:
         """Stores a snapshot, durably, and returns its digest."""

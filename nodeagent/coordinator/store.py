@@ -2,15 +2,18 @@
 
 import os
 import sqlite3
+import time
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nodeagent.coordinator.core import Submitted
+from nodeagent.coordinator.events import SaveLogEnds, Submitted
 from nodeagent.coordinator.job import Job
+from nodeagent.coordinator.node import NodeRecord
 from nodeagent.errors import RefusedError, UnavailableError
 from nodeagent.model import codec
-from nodeagent.model.node import Inventory
+from nodeagent.model.attempt import LogEnd
 
 DATABASE = "fleet.db"
 
@@ -31,6 +34,18 @@ MIGRATIONS = [
     CREATE INDEX live_jobs ON jobs (arrival) WHERE NOT ended;
     CREATE TABLE submissions (id TEXT PRIMARY KEY, request_id TEXT NOT NULL UNIQUE, request TEXT NOT NULL);
     """,
+    """
+    ALTER TABLE nodes RENAME COLUMN inventory TO record;
+    UPDATE nodes SET record = '{"inventory":' || record || '}';
+    CREATE TABLE log_ends (
+        attempt_id TEXT NOT NULL,
+        node       TEXT NOT NULL,
+        saved_at   REAL NOT NULL,
+        ends       TEXT NOT NULL,
+        PRIMARY KEY (attempt_id, node)
+    );
+    CREATE INDEX log_ends_by_age ON log_ends (saved_at);
+    """,
 ]
 _PAGE = 200
 
@@ -47,6 +62,7 @@ class Submission:
 class Store:
     def __init__(self, path: Path) -> None:
         os.close(os.open(path, os.O_CREAT, 0o600))  # SQLite gives its journals this file's mode.
+        self.path = path
         self._db = sqlite3.connect(path)
         try:
             self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;")
@@ -63,11 +79,14 @@ class Store:
     def close(self) -> None:
         self._db.close()
 
-    def save(self, nodes: Iterable[Inventory], jobs: Iterable[Submitted]) -> None:
+    def save(self, nodes: Iterable[NodeRecord], jobs: Iterable[Submitted], logs: Iterable[SaveLogEnds] = ()) -> None:
         """In one transaction. A job's secrets go when it ends."""
         with self._db:
             for node in nodes:
-                self._db.execute("INSERT OR REPLACE INTO nodes VALUES (?, ?)", (node.name, codec.dumps(node)))
+                self._db.execute("INSERT OR REPLACE INTO nodes VALUES (?, ?)", (node.inventory.name, codec.dumps(node)))
+            for log in logs:
+                row = (log.attempt_id, log.node, time.time(), codec.dumps(log.ends))
+                self._db.execute("INSERT OR REPLACE INTO log_ends VALUES (?, ?, ?, ?)", row)
             for entry in jobs:
                 job, ended = entry.job, entry.job.state.ended
                 secrets = codec.dumps({} if ended else entry.secrets)
@@ -77,8 +96,19 @@ class Store:
                     (job.id, job.request_id, job.spec.name, ended, codec.dumps(job), secrets),
                 )
 
-    def nodes(self) -> list[Inventory]:
-        return [codec.loads(Inventory, text) for (text,) in self._db.execute("SELECT inventory FROM nodes")]
+    def nodes(self) -> list[NodeRecord]:
+        return [codec.loads(NodeRecord, text) for (text,) in self._db.execute("SELECT record FROM nodes")]
+
+    def log_ends(self, attempt_id: str, node: str) -> tuple[LogEnd, ...]:
+        query = "SELECT ends FROM log_ends WHERE attempt_id = ? AND node = ?"
+        row = self._db.execute(query, (attempt_id, node)).fetchone()
+        return codec.loads(tuple[LogEnd, ...], row[0]) if row else ()
+
+    def drop_log_ends(self, older_than: float) -> bool:
+        """A page of them, so that nothing waits for long. Says whether there may be more."""
+        query = "DELETE FROM log_ends WHERE rowid IN (SELECT rowid FROM log_ends WHERE saved_at < ? LIMIT ?)"
+        with self._db:
+            return self._db.execute(query, (time.time() - older_than, _PAGE)).rowcount == _PAGE
 
     def forget_nodes(self) -> None:
         """Only while no job holds a node. Those that come back are simply added again."""
@@ -140,3 +170,17 @@ class Store:
         query = f"SELECT job FROM jobs WHERE {column} = ? ORDER BY arrival DESC LIMIT 1"
         row = self._db.execute(query, (value,)).fetchone()
         return codec.loads(Job, row[0]) if row else None
+
+
+def back_up(database: Path, copy: Path) -> None:
+    """Copies a database that is in use, as of one moment. It has a connection of its own, for use in a thread.
+
+    The copy's unfinished jobs are held: by the time that it is restored, they may have run.
+    """
+    with closing(sqlite3.connect(database)) as live:
+        live.execute("VACUUM INTO ?", (str(copy),))
+    with closing(Store(copy)) as store:
+        unfinished = store.live_jobs()
+        for entry in unfinished:
+            entry.job.held = True
+        store.save((), unfinished)

@@ -1,41 +1,84 @@
 """A job, as users are shown it. Secrets, variables and tokens have no way in."""
 
+import time
 from dataclasses import replace
 
-from nodeagent.coordinator.job import Attempt, Job
+from nodeagent.coordinator.attempt import Attempt
+from nodeagent.coordinator.core import Core
+from nodeagent.coordinator.job import Job
 from nodeagent.model.attempt import WorkerReport
-from nodeagent.model.status import JobNode, JobStatus, WorkerStatus
+from nodeagent.model.status import AttemptStatus, JobNode, JobState, JobStatus, Reason, WorkerStatus
 
 
-def summary(job: Job) -> JobStatus:
-    attempt, shape = job.attempt, job.spec.group.shape
+def summary(job: Job, core: Core) -> JobStatus:
+    attempt, shape, reason = _shown(job), job.spec.group.shape, _reason(job, core)
     asked = None if shape.gpus is None else shape.gpus * shape.bundles
     return JobStatus(
         id=job.id,
         name=job.spec.name,
         user=job.user,
         state=job.state,
-        reason=job.reason.text,
-        reason_code=job.reason.code,
+        reason=reason.text,
+        reason_code=reason.code,
         command=job.spec.group.command,
         submitted_at=job.submitted_at,
         started_at=job.started_at,
         ended_at=job.ended_at,
         exit_code=job.exit_code,
-        attempt=attempt.number if attempt else None,
+        attempt=len(job.attempts) or None,
         gpu_count=sum(len(bundle.gpus) for bundle in attempt.bundles) if attempt else asked,
         simulated=attempt is not None and attempt.simulated,
         git_commit=job.spec.code.git_commit,
         git_dirty=job.spec.code.git_dirty,
         failure=job.failure,
+        time_limit=job.spec.time_limit,
     )
 
 
-def detail(job: Job) -> JobStatus:
-    if (attempt := job.attempt) is None:
-        return summary(job)
-    nodes = tuple(_node(attempt, name) for name in attempt.nodes)
-    return replace(summary(job), workers=_workers(attempt, job.spec.group.name), nodes=nodes)
+def detail(job: Job, core: Core) -> JobStatus:
+    status = replace(summary(job, core), attempts=tuple(_attempt(job, attempt) for attempt in job.attempts))
+    if (attempt := _shown(job)) is None:
+        return status
+    silent = set(_silent(job, core))
+    nodes = tuple(_node(attempt, name, name in silent) for name in attempt.nodes)
+    return replace(status, workers=_workers(attempt, job.spec.group.name), nodes=nodes)
+
+
+def _shown(job: Job) -> Attempt | None:
+    """A job that waits for a retry holds nothing, and is shown with nothing."""
+    return job.attempts[-1] if job.attempts and job.state is not JobState.QUEUED else None
+
+
+def _silent(job: Job, core: Core) -> list[str]:
+    if job.attempt is None or job.state.ended:
+        return []
+    return [name for name in job.attempt.awaited() if not core.nodes[name].connected]
+
+
+def _reason(job: Job, core: Core) -> Reason:
+    if job.state is JobState.QUEUED and job.held:
+        text = f"held: it was restored from a backup, and may have run since; `update {job.id} --release` starts it"
+        return Reason("held", text)
+    if job.retry_at is not None and (last := job.past[-1].reason):
+        due = time.strftime("%H:%M:%S %Z", time.localtime(job.retry_at))
+        return Reason("backing_off", f"waiting until {due} to try again: {last.text}")
+    if silent := _silent(job, core):
+        return replace(job.reason, text=f"{job.reason.text}; no word from {_listed(silent)}, unreachable")
+    if job.state.ended and job.attempt and job.attempt.launched and job.attempt.written_off:
+        left = f"whatever was left on {_listed(list(job.attempt.written_off))} is stopped when it returns"
+        return replace(job.reason, text=f"{job.reason.text}; {left}")
+    return job.reason
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names) if len(names) <= 4 else f"{names[0]} and {len(names) - 1} more nodes"
+
+
+def _attempt(job: Job, attempt: Attempt) -> AttemptStatus:
+    reason, nodes = attempt.reason or job.reason, tuple(attempt.nodes)
+    return AttemptStatus(
+        attempt.number, nodes, reason.text, reason.code, attempt.started_at, attempt.ended_at, attempt.failure
+    )
 
 
 def _workers(attempt: Attempt, group: str) -> tuple[WorkerStatus, ...]:
@@ -47,9 +90,16 @@ def _workers(attempt: Attempt, group: str) -> tuple[WorkerStatus, ...]:
     )
 
 
-def _node(attempt: Attempt, name: str) -> JobNode:
+def _node(attempt: Attempt, name: str, unreachable: bool) -> JobNode:
     report = attempt.report_of(name)
-    gpus = tuple(index for bundle in attempt.nodes[name] for index in bundle.gpus)
     return JobNode(
-        name, gpus, report.progress, report.venv_built, report.output_dir, report.written_files, report.written_count
+        name=name,
+        gpus=tuple(index for bundle in attempt.nodes[name] for index in bundle.gpus),
+        progress=report.progress,
+        venv_built=report.venv_built,
+        output_dir=report.output_dir,
+        written_files=report.written_files,
+        written_count=report.written_count,
+        kept_until=report.kept_until,
+        unreachable=unreachable,
     )

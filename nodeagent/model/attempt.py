@@ -94,6 +94,9 @@ class Order:
     resolution: str | None = None  # The versions that the first node chose, where there is no lockfile.
     master_address: str | None = None  # The first node's, with its leased port; from JOIN on.
     master_port: int | None = None
+    time_limit: float | None = None  # Seconds from the start of the workers. A later order may change it.
+    lease_until: float | None = None  # From JOIN on, on the node's own clock (CLOCK_BOOTTIME).
+    save_stacks: bool = False  # The job has stalled. Done once, and before any signal.
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,15 @@ class WorkerReport:
     rank: int
     pid: int | None = None
     exit_code: int | None = None
+
+
+@dataclass(frozen=True)
+class LogEnd:
+    """The last bytes of one log, which the coordinator keeps in case the node never comes back."""
+
+    name: str
+    offset: int
+    text: str = field(repr=False)  # Bytes that are not UTF-8 are escaped as surrogates.
 
 
 @dataclass(frozen=True)
@@ -122,3 +134,8 @@ class Report:
     declined: str | None = None  # Why the node could not take its part. Nothing ran, so the job queues again.
     written_files: tuple[str, ...] = ()  # The first few that the job wrote into its copy of the code.
     written_count: int = 0
+    job_id: str = ""  # For a coordinator that has no record of the attempt.
+    quiet: bool = False  # Nothing here has shown progress for the job's `stall`.
+    unkillable: str | None = None  # With ENDED: what outlived SIGKILL. The attempt's GPUs here go into quarantine.
+    kept_until: float | None = None  # With ENDED: when its logs and other files may be removed from the node.
+    log_ends: tuple[LogEnd, ...] = ()

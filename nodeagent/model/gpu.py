@@ -20,6 +20,8 @@ class Gpu:
 class GpuProcess:
     pid: int
     memory_bytes: int | None = None
+    user: str | None = None  # None where the pid is of another pid namespace.
+    graphics: bool = False  # It draws, and does not compute: a display server, say.
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class GpuReading:
     temperature_celsius: float | None = None
     uncorrected_ecc_errors: int | None = None  # Since the driver was loaded.
     processes: tuple[GpuProcess, ...] = ()
+    remap_failed: bool | None = None  # It has run out of spare rows of memory.
+    recovery_action: int | None = None  # What the driver says that it needs. 0 is nothing.
 
 
 @dataclass(frozen=True)
@@ -43,3 +47,29 @@ class GpuSample:
     readings: tuple[GpuReading, ...] = ()
     driver_version: str | None = None
     error: str | None = None  # A sentence with the next step. A host with no NVIDIA driver has no GPUs and no error.
+
+
+@dataclass(frozen=True)
+class Xid:
+    """An error that the driver has just reported."""
+
+    uuid: str
+    code: int
+    recovery_action: int | None = None
+
+
+@dataclass(frozen=True)
+class XidCount:
+    uuid: str
+    code: int
+    count: int  # Since the agent started.
+
+
+@dataclass(frozen=True)
+class GpuFault:
+    """Keeps a GPU in quarantine until an admin clears it."""
+
+    id: str  # Clearing names it, so that a late message cannot clear a later fault.
+    uuid: str
+    reason: str
+    fatal: bool = False  # Whether the job that holds the GPU cannot go on.

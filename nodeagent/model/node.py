@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from nodeagent.model.attempt import Order, Report
-from nodeagent.model.gpu import Gpu
+from nodeagent.model.gpu import Gpu, GpuFault, XidCount
 from nodeagent.model.venv import VenvInfo
 
 
@@ -21,6 +21,11 @@ class Inventory:
     driver_version: str | None = None
     simulated: bool = False
     warning: str | None = None  # What may hurt jobs, though the node takes them.
+    faults: tuple[GpuFault, ...] = ()
+    foreign: Mapping[str, str] = field(default_factory=dict)  # By UUID: who uses a GPU that no attempt here holds.
+    xids: tuple[XidCount, ...] = ()
+    low_disk: str | None = None  # Where space is short. The node then takes no new work.
+    sampled_at: float | None = None  # With a `problem`: when the GPUs were last read.
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,10 @@ class Observed:
 
     inventory: Inventory
     reports: tuple[Report, ...] = ()
+    session: str = ""  # New at each connection.
+    version: int = 0  # Rises within a session.
+    clock: float = 0.0  # Seconds since the node booted, just before this was sent. Leases are measured on it.
+    agent: str = ""  # The same for as long as the agent's state folder lasts.
 
 
 @dataclass(frozen=True)
@@ -39,12 +48,15 @@ class Desired:
     version: int  # Rises within an epoch.
     orders: tuple[Order, ...] = ()
     acknowledged: tuple[str, ...] = ()  # Ended attempts whose results the agent may now drop.
+    session: str = ""  # The connection that it is meant for.
+    cleared: tuple[str, ...] = ()  # The ids of GPU faults that an admin has dealt with.
+    heartbeat: float | None = None  # While a lease needs renewing: the most seconds between two observed states.
 
 
 @dataclass(frozen=True)
 class NodeEvent:
     time: float
-    kind: str  # "connected", "disconnected", "inventory", or an attempt's new phase in lower case.
+    kind: str  # "connected", "disconnected", "inventory", "xid", or an attempt's new phase in lower case.
     message: str
     attempt_id: str | None = None
 
@@ -71,6 +83,7 @@ class Query:
     id: str
     logs: LogsQuery | None = None
     files: FilesQuery | None = None
+    prune: bool = False  # Evict the idle venvs, and answer with those.
 
 
 @dataclass(frozen=True)

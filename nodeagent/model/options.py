@@ -3,17 +3,34 @@
 import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
 
 from nodeagent.errors import RefusedError
 from nodeagent.model import tables
-from nodeagent.model.spec import MAX_BUNDLES, MAX_WORKERS_PER_BUNDLE, Shape
+from nodeagent.model.spec import MAX_BUNDLES, MAX_RETRIES, MAX_WORKERS_PER_BUNDLE, WARNING_SIGNALS, Shape, WarningSignal
 from nodeagent.model.tables import reads, whole_number
 
 _BUNDLES = reads(whole_number(1, MAX_BUNDLES))
 _GPUS = reads(whole_number(0, 1024))
+_RETRIES = reads(whole_number(0, MAX_RETRIES))
+
+DEFAULT_FAULT_RETRIES = 5
+
+
+def _warning(text: str) -> WarningSignal:
+    name, _, before = text.partition("@")
+    if (name := name.strip().upper().removeprefix("SIG")) in WARNING_SIGNALS:
+        with suppress(ValueError):
+            return WarningSignal(name, tables.duration(before))
+    raise ValueError(f"a signal and a duration, such as USR1@10m; the signals are {', '.join(WARNING_SIGNALS)}")
+
+
+def _signal(value: Any) -> str:
+    _warning(text := tables.text(value))
+    return text
 
 
 @dataclass(frozen=True)
@@ -46,6 +63,23 @@ class JobOptions:
     output: str | None = field(default=None, metadata=reads(tables.text))
     name: str | None = field(default=None, metadata=reads(tables.text))
     grace: float = field(default=30.0, metadata=reads(tables.duration))
+    time: float | None = field(default=None, metadata=reads(tables.duration))
+    signal: str | None = field(default=None, metadata=reads(_signal))
+    retries: int = field(default=0, metadata=_RETRIES)
+    fault_retries: int | None = field(default=None, metadata=_RETRIES)
+    lease: float | None = field(default=None, metadata=reads(tables.duration))
+    stall: float | None = field(default=None, metadata=reads(tables.duration))
+
+    @property
+    def warning(self) -> WarningSignal | None:
+        return _warning(self.signal) if self.signal else None
+
+    @property
+    def fault_budget(self) -> int:
+        """A job is only ever run twice if it has said that it may be."""
+        if self.fault_retries is not None:
+            return self.fault_retries
+        return DEFAULT_FAULT_RETRIES if self.retries else 0
 
     def shape(self, command: Sequence[str]) -> Shape:
         millicpus = None if self.cpus is None else round(self.cpus * 1000)

@@ -12,6 +12,9 @@ MAX_BUNDLES = 16_384
 MAX_WORKERS_PER_BUNDLE = 256
 MAX_VENVS = 32
 MAX_GRACE = 86_400
+MAX_SECONDS = 366 * 86_400  # For a time limit, a lease or a stall.
+MAX_RETRIES = 100
+WARNING_SIGNALS = ("HUP", "INT", "QUIT", "USR1", "USR2", "ALRM", "TERM", "URG", "XCPU", "WINCH")
 MAX_STRING_BYTES = 128 * 1024 - 1  # Linux's own limit on one argument or variable.
 MAX_TEXT_BYTES = 1024 * 1024  # The command, the variables and the set-up script together.
 
@@ -69,6 +72,12 @@ class LastingCluster:
 
 
 @dataclass(frozen=True)
+class WarningSignal:
+    name: str  # One of WARNING_SIGNALS.
+    before: float  # Seconds ahead of the time limit.
+
+
+@dataclass(frozen=True)
 class JobSpec:
     name: str
     groups: tuple[GroupSpec, ...]
@@ -80,6 +89,12 @@ class JobSpec:
     grace: float = 30.0  # Seconds between SIGTERM and SIGKILL.
     group_venvs: tuple[VenvSpec, ...] = ()  # Those that its Ray worker groups will ask for, to be built ahead.
     cluster: LastingCluster | None = None
+    time_limit: float | None = None  # Seconds for each attempt, from the start of its workers.
+    warning: WarningSignal | None = None
+    retries: int = 0  # After failures of its own,
+    fault_retries: int = 0  # and after those of a node or a GPU.
+    lease: float | None = None  # Seconds without the coordinator after which an attempt stops by itself.
+    stall: float | None = None  # Seconds without progress after which an attempt is stopped.
 
     @property
     def group(self) -> GroupSpec:
@@ -111,6 +126,7 @@ def validate(spec: JobSpec, secrets: Mapping[str, str]) -> None:
         found = re.fullmatch(r"(?:[\w.-]{1,253}|\[[0-9a-fA-F:.]+\]):(\d{1,5})", head, re.ASCII)
         _require(found and 0 < int(found[1]) < 65536, f"--address must be a Ray head's HOST:PORT, not {head[:80]!r}")
     _validate_shape(spec.group.shape)
+    _validate_life(spec)
     _validate_paths(spec)
     _validate_text(spec, secrets)
 
@@ -120,6 +136,12 @@ def validate_variables(variables: Mapping[str, str]) -> None:
         _require(re.fullmatch(r"[A-Za-z_][\w.-]*", name, re.ASCII), f"{name[:80]!r} is not a variable's name")
         _require(name not in RESERVED_VARIABLES, f"{name} is set by nodeagent for each worker, and cannot be given")
         _validate_string(f"{name}={value}", f"the variable {name}")
+
+
+def validate_seconds(seconds: float | None, flag: str) -> None:
+    _require(
+        seconds is None or 1 <= seconds <= MAX_SECONDS, f"{flag} must be between 1s and 366d, not {seconds or 0:g}s"
+    )
 
 
 def is_digest(text: str) -> bool:
@@ -136,6 +158,17 @@ def _validate_shape(shape: Shape) -> None:
     )
     _require(shape.millicpus is None or shape.millicpus > 0, "a bundle needs more than 0 CPUs")
     _require(shape.memory_bytes is None or shape.memory_bytes > 0, "a bundle needs more than 0 bytes of memory")
+
+
+def _validate_life(spec: JobSpec) -> None:
+    for flag, seconds in (("--time", spec.time_limit), ("--lease", spec.lease), ("--stall", spec.stall)):
+        validate_seconds(seconds, flag)
+    for retries in (spec.retries, spec.fault_retries):
+        _require(0 <= retries <= MAX_RETRIES, f"a job has 0 to {MAX_RETRIES} retries of each kind, not {retries}")
+    if warning := spec.warning:
+        _require(warning.name in WARNING_SIGNALS, f"--signal takes one of {', '.join(WARNING_SIGNALS)}")
+        _require(spec.time_limit, "--signal warns of the time limit, so it needs --time")
+        _require(0 < warning.before < (spec.time_limit or 0), "--signal must come after the start and before --time")
 
 
 def _validate_paths(spec: JobSpec) -> None:

@@ -1,6 +1,7 @@
 """What users are shown. These are the Python client's results and, field for field, the CLI's JSON."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 
@@ -21,6 +22,7 @@ class JobState(StrEnum):
 class NodeState(StrEnum):
     READY = "ready"
     DEGRADED = "degraded"
+    DRAINING = "draining"
     UNREACHABLE = "unreachable"
 
 
@@ -73,6 +75,19 @@ class JobNode:
     output_dir: str | None = None
     written_files: tuple[str, ...] = ()  # The first few that the job wrote into its copy of the code.
     written_count: int = 0
+    kept_until: float | None = None  # For those files, and the logs. Outputs are kept for good.
+    unreachable: bool = False  # The job may well be running there all the same.
+
+
+@dataclass(frozen=True)
+class AttemptStatus:
+    number: int
+    nodes: tuple[str, ...]
+    reason: str  # Why it ended, or else what it is doing.
+    reason_code: str
+    started_at: float | None = None
+    ended_at: float | None = None
+    failure: Failure | None = None
 
 
 @dataclass(frozen=True)
@@ -94,8 +109,10 @@ class JobStatus:
     git_commit: str | None = None
     git_dirty: bool = False
     failure: Failure | None = None
-    workers: tuple[WorkerStatus, ...] = ()  # Empty in listings, like the nodes.
+    workers: tuple[WorkerStatus, ...] = ()  # Empty in listings, like the nodes and the attempts.
     nodes: tuple[JobNode, ...] = ()
+    attempts: tuple[AttemptStatus, ...] = ()
+    time_limit: float | None = None  # In seconds.
 
 
 @dataclass(frozen=True)
@@ -110,6 +127,7 @@ class NodeStatus:
     reason: str | None = None
     driver_version: str | None = None
     simulated: bool = False
+    sample_age: float | None = None  # While its GPUs cannot be read: the seconds since they last were.
 
 
 @dataclass(frozen=True)
@@ -123,6 +141,7 @@ class GpuStatus:
     job: str | None = None
     reason: str | None = None
     simulated: bool = False
+    xids: Mapping[str, int] = field(default_factory=dict)  # How often each code was seen since its agent started.
 
 
 @dataclass(frozen=True)
@@ -145,6 +164,7 @@ class LogChunk:
     rank: int | None  # None for the node's set-up script.
     offset: int
     data: bytes
+    attempt: int = 1
 
 
 class PrefetchState(StrEnum):

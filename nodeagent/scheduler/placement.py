@@ -33,9 +33,10 @@ class Room:
     total: Resources  # With only the GPUs that can be handed out.
     free: Resources
     ready: bool = True
+    out: frozenset[str] = frozenset()  # UUIDs in `total` that no job's end would free: quarantined ones, say.
 
     def emptied(self) -> "Room":
-        return replace(self, free=self.total)
+        return replace(self, free=replace(self.total, gpus=tuple(g for g in self.total.gpus if g.uuid not in self.out)))
 
 
 def place(shape: Shape, rooms: Iterable[Room]) -> tuple[Bundle, ...] | None:

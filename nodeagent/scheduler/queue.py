@@ -1,6 +1,6 @@
 """Which waiting jobs start now: all or nothing, in order of arrival."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from nodeagent.model.attempt import Bundle
@@ -25,11 +25,18 @@ class Wait:
     reason: Reason
 
 
-def schedule(queue: Iterable[tuple[str, Shape]], rooms: Sequence[Room]) -> Iterator[Start | Wait]:
-    """Decisions for the front of the queue. Jobs that get none wait for the reason BEHIND."""
+def schedule(
+    queue: Iterable[tuple[str, Shape]], rooms: Sequence[Room], suspects: Mapping[str, Container[str]] | None = None
+) -> Iterator[Start | Wait]:
+    """Decisions for the front of the queue. Jobs that get none wait for the reason BEHIND.
+
+    `suspects` has, by job id, the nodes that a job takes only if it cannot start without them.
+    """
     ready = {room.node: room for room in rooms if room.ready}
     for job_id, shape in queue:
-        if bundles := place(shape, ready.values()):
+        avoided = (suspects or {}).get(job_id)
+        elsewhere = place(shape, [room for room in ready.values() if room.node not in avoided]) if avoided else None
+        if bundles := elsewhere or place(shape, ready.values()):
             yield Start(job_id, bundles)
             for bundle in bundles:
                 room = ready[bundle.node]
@@ -40,6 +47,8 @@ def schedule(queue: Iterable[tuple[str, Shape]], rooms: Sequence[Room]) -> Itera
         else:
             # No job's end would let this one start, so it holds up no other.
             text = f"needs {describe(shape)}, more than the ready nodes ({len(ready)} of {len(rooms)}) can hold"
+            if out := sum(len(room.out) for room in ready.values()):
+                text += f" with {counted(out, 'GPU')} quarantined, missing or used outside nodeagent"
             yield Wait(job_id, Reason("nodes_not_ready", text))
 
 

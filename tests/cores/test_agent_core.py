@@ -3,10 +3,10 @@ from itertools import count
 
 import pytest
 
-from nodeagent.agent.core import (
+from nodeagent.agent.core import Core
+from nodeagent.agent.events import (
     AttemptLost,
     CodeFetched,
-    Core,
     DesiredReceived,
     Emit,
     FetchCode,
@@ -15,9 +15,11 @@ from nodeagent.agent.core import (
     LocksProbed,
     Reported,
     Sampled,
+    SaveGpus,
     SendObserved,
     StartSupervisor,
 )
+from nodeagent.agent.ledger import GpuRecord, Ledger
 from nodeagent.model.attempt import Bundle, Goal, Launch, Order, Phase, Report, WorkerReport
 from nodeagent.model.gpu import Gpu, GpuSample
 from nodeagent.model.node import Desired, Inventory
@@ -30,14 +32,19 @@ PREPARE = Order("x", Goal.PREPARE, LAUNCH)
 
 
 class Agent:
-    def __init__(self, limits=None, adopted=()):
-        self.core = Core(Inventory("a", "127.0.0.2", 8000, 8 << 30), limits or {}, adopted)
+    def __init__(self, limits=None, adopted=(), record=None, gpus=GPUS):
+        self.ledger = Ledger(Inventory("a", "127.0.0.2", 8000, 8 << 30), limits or {}, record or GpuRecord())
+        self.core = Core(self.ledger, adopted)
         self._versions = count(1)
-        self.feed(Sampled(GpuSample(GPUS)))
+        self.feed(Sampled(GpuSample(gpus)))
 
     def feed(self, event):
         """The effects that do something."""
-        return [effect for effect in self.core.handle(event, now=0) if not isinstance(effect, Emit | SendObserved)]
+        return [
+            effect
+            for effect in self.core.handle(event, now=0)
+            if not isinstance(effect, Emit | SendObserved | SaveGpus)
+        ]
 
     def told(self, *orders, acknowledged=(), version=None, epoch="first"):
         return self.feed(DesiredReceived(Desired(epoch, version or next(self._versions), orders, acknowledged)))
@@ -48,7 +55,7 @@ class Agent:
 
     @property
     def report(self):
-        [report] = self.core.observed().reports
+        [report] = self.core.observed(clock=0).reports
         return report
 
 
@@ -88,7 +95,7 @@ def test_result_is_kept_until_it_is_acknowledged(agent):
     agent.told()
     assert agent.report == result
     assert agent.told(acknowledged=("x",)) == [Forget("x")]
-    assert agent.core.observed().reports == ()
+    assert agent.core.observed(clock=0).reports == ()
 
 
 def test_order_to_run_what_was_never_prepared_fails_it(agent):

@@ -4,17 +4,20 @@ from dataclasses import replace
 import pytest
 
 from nodeagent import RefusedError
-from nodeagent.coordinator.core import (
+from nodeagent.coordinator.core import Core
+from nodeagent.coordinator.events import (
     CancelRequested,
-    Core,
-    FleetSettings,
+    NodeConnected,
     NodeDisconnected,
     NodeObserved,
     SaveJob,
     SendDesired,
     Submitted,
 )
+from nodeagent.coordinator.gate import check_newcomer
 from nodeagent.coordinator.job import Job
+from nodeagent.coordinator.node import NodeRecord
+from nodeagent.coordinator.orders import FleetSettings
 from nodeagent.model import codec
 from nodeagent.model.attempt import Goal, Phase, Report, WorkerReport
 from nodeagent.model.gpu import Gpu
@@ -43,7 +46,8 @@ class Fleet:
 
     def observe(self, node, **inventory_changes):
         observed = Observed(replace(inventory(node), **inventory_changes), tuple(self.reports[node].values()))
-        return self.core.handle(NodeObserved(observed), now=1)
+        connected = node in self.core.nodes and self.core.nodes[node].connected
+        return self.core.handle((NodeObserved if connected else NodeConnected)(observed), now=1)
 
     def submit(self, nodes=2, venv=VenvSpec(), **spec):  # noqa: B008
         group = GroupSpec(("python",), Shape(nodes, spread=True, gpus=2), venv)
@@ -93,7 +97,7 @@ def test_gang_starts_only_once_every_node_is_prepared(fleet):
     assert SaveJob(job.id) not in fleet.report(job.attempt.id, "a", phase=Phase.PREPARED, port=2000)
     assert fleet.goals() == {"a": [Goal.PREPARE], "b": [Goal.PREPARE]}
     effects = fleet.report(job.attempt.id, "b", phase=Phase.PREPARED)
-    assert effects[:3] == [SaveJob(job.id), SendDesired("a"), SendDesired("b")]
+    assert {SaveJob(job.id), SendDesired("a"), SendDesired("b")} <= set(effects)
     [order] = fleet.core.desired("b").orders
     assert (order.goal, order.master_address, order.master_port, order.launch) == (Goal.RUN, "a.example", 2000, None)
 
@@ -175,14 +179,14 @@ def test_ray_job_whose_nodes_differ_in_python_fails_with_both_versions(fleet):
 def test_silent_node_stops_nothing_and_gets_nothing_new(fleet):
     job = fleet.running(nodes=1)
     for node in NODES:
-        fleet.core.handle(NodeDisconnected(node), now=2)
+        fleet.core.handle(NodeDisconnected(node, session=""), now=2)
     assert (job.state, fleet.submit(nodes=1).reason.code) == ("running", "nodes_not_ready")
 
 
 def test_restarted_core_gives_the_same_orders_from_what_was_saved(fleet):
     job = fleet.running()
     stored = Submitted(codec.loads(Job, codec.dumps(job)))
-    restarted = Core("second", FleetSettings(), map(inventory, NODES), [stored])
+    restarted = Core("second", FleetSettings(), [NodeRecord(inventory(node)) for node in NODES], [stored])
     assert restarted.desired("b").orders == fleet.core.desired("b").orders
 
 
@@ -195,7 +199,7 @@ def test_attempt_that_the_database_does_not_know_is_left_to_run_on_its_gpus(flee
 
 def test_second_agent_with_the_same_gpus_is_refused_naming_the_first(fleet):
     with pytest.raises(RefusedError, match="a/0 already belongs to a"):
-        fleet.core.check_newcomer(replace(inventory("a"), name="c"))
+        check_newcomer(fleet.core, Observed(replace(inventory("a"), name="c")))
 
 
 def test_queued_jobs_venvs_are_built_one_at_a_time_on_each_node(fleet):

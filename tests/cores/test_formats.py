@@ -10,9 +10,10 @@ from typing import get_args, get_origin
 import pytest
 
 from nodeagent import RefusedError
-from nodeagent.coordinator.core import Submitted
+from nodeagent.coordinator.events import Submitted
 from nodeagent.coordinator.job import Job
-from nodeagent.coordinator.store import Store
+from nodeagent.coordinator.node import NodeRecord
+from nodeagent.coordinator.store import MIGRATIONS, Store
 from nodeagent.model import codec, gpu, node, status
 from nodeagent.model.spec import JobSpec
 from nodeagent.wire.convert import from_wire, to_wire
@@ -57,9 +58,9 @@ def test_unset_field_without_a_default_arrives_as_none():
 
 def test_live_job_and_its_secrets_survive_a_reopened_database(tmp_path):
     job = dataclasses.replace(filled(Job), state=status.JobState.RUNNING)
-    Store(tmp_path / "db").save([filled(node.Inventory)], [Submitted(job, {"KEY": "canary"})])
+    Store(tmp_path / "db").save([filled(NodeRecord)], [Submitted(job, {"KEY": "canary"})])
     reopened = Store(tmp_path / "db")
-    assert (reopened.nodes(), reopened.live_jobs()) == ([filled(node.Inventory)], [Submitted(job, {"KEY": "canary"})])
+    assert (reopened.nodes(), reopened.live_jobs()) == ([filled(NodeRecord)], [Submitted(job, {"KEY": "canary"})])
     assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.iterdir()} == {0o600}
 
 
@@ -70,6 +71,24 @@ def test_ended_jobs_secrets_leave_the_database(tmp_path):
     store.save([], [Submitted(job, {"KEY": "canary"})])
     store.close()
     assert not any(b"canary" in path.read_bytes() for path in tmp_path.iterdir())
+
+
+FORMAT_1_NODE = '{"name":"a","address":"10.0.0.1","millicpus":8000,"memory_bytes":64,"gpus":[]}'
+FORMAT_1_JOB = """{"id":"j","request_id":"r","user":"me","submitted_at":1,"state":"running",
+ "spec":{"name":"n","groups":[{"command":["true"],"shape":{}}],"code":{"in_place":"/code"}},
+ "attempt":{"id":"x","number":1,"master_address":"10.0.0.1","goal":3,"reports":{},"bundles":[
+  {"index":0,"node":"a","gpus":[],"gpu_uuids":[],"millicpus":1,"memory_bytes":1,"first_rank":0,"workers":1}]}}"""
+
+
+def test_database_of_format_1_opens_whole(tmp_path):
+    with sqlite3.connect(tmp_path / "db") as old:
+        old.executescript(MIGRATIONS[0] + "PRAGMA user_version = 1;")
+        old.execute("INSERT INTO nodes VALUES ('a', ?)", (FORMAT_1_NODE,))
+        old.execute("INSERT INTO jobs VALUES (1, 'j', 'r', 'n', 0, ?, ?)", (FORMAT_1_JOB, '{"KEY":"canary"}'))
+    store = Store(tmp_path / "db")
+    assert store.nodes() == [NodeRecord(node.Inventory("a", "10.0.0.1", 8000, 64))]
+    [entry] = store.live_jobs()
+    assert (entry.job.state, entry.job.attempt.launched, entry.secrets) == ("running", True, {"KEY": "canary"})
 
 
 def test_database_of_a_later_release_is_refused_untouched(tmp_path):

@@ -38,5 +38,5 @@ def test_offline_node_is_shown_as_offline_not_as_an_empty_log(shell):
     shell("run", "--name", "both", "--nodes", 2, "echo", "hello")
     kill(daemons["sim-0"])
     result = shell("logs", "both", code=1)
-    assert result.stdout == "[rank 1] hello\n"
+    assert result.stdout == "[rank 0] hello\n[rank 1] hello\n"  # The first from the coordinator's own copy.
     assert "sim-0 is offline" in result.stderr

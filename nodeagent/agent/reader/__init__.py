@@ -1,4 +1,4 @@
-"""A child of the agent that reads a job's logs or files, or the venv cache, so that the agent itself never does."""
+"""A child of the agent that reads or clears away jobs' logs, files and venvs, so that the agent itself never does."""
 
 import struct
 from dataclasses import dataclass
@@ -16,3 +16,4 @@ class Errand:
 
     query: Query
     node: NodeSettings
+    sweep: bool = False  # In place of the query: remove what is past its age or its budget.

@@ -38,6 +38,11 @@ def _answer(errand: Errand, send: Callable[[Piece], None]) -> None:
             send(piece)
     elif query.files:
         send_files(node.workspace(query.files.attempt_id), query.files, lambda data: send(Piece(data)))
+    elif query.prune or errand.sweep:
+        from nodeagent.agent.sweeper import sweep  # Seldom needed, and the nursery would hold it for good.
+
+        for venv in sweep(node, everything_idle=query.prune):
+            send(Piece(venv=venv))
     else:
         for venv in VenvCache(node.venv_cache, Path(node.uv_cache), {}).list():
             send(Piece(venv=venv))

@@ -51,7 +51,7 @@ class Intake:
                 answer = codec.loads(Answer, line)
                 if answer.spec is None:
                     raise RefusedError(answer.refusal, answer.hint)
-                self._fleet.core.check(answer.spec, answer.secrets)  # Or a refused job would leave a snapshot behind.
+                self._fleet.check(answer.spec, answer.secrets)  # Or a refused job would leave a snapshot behind.
                 await self._fleet.snapshots.receive(_snapshot(child))
                 return answer.spec, answer.secrets
         except TimeoutError:

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
-from nodeagent.coordinator import relay, views
+from nodeagent.coordinator import logs, views
 from nodeagent.coordinator.fleet import Fleet
 from nodeagent.coordinator.job import Job
 from nodeagent.coordinator.store import Submission
@@ -65,7 +65,10 @@ async def follow_log(fleet: Fleet, job_id: str) -> AsyncGenerator[str]:
     async for job in fleet.watch(job_id):
         if _has_started(job) or job.state.ended:
             break
-        news = [_message(job), *(f"{node.name}: {node.progress}" for node in views.detail(job).nodes if node.progress)]
+        news = [
+            _message(job),
+            *(f"{node.name}: {node.progress}" for node in views.detail(job, fleet.core).nodes if node.progress),
+        ]
         for sentence in news:
             if sentence not in said:
                 yield _note(sentence)
@@ -91,7 +94,7 @@ async def _output(fleet: Fleet, job: Job, *, follow: bool) -> AsyncGenerator[str
     decoders: dict[object, codecs.IncrementalDecoder] = defaultdict(
         lambda: codecs.getincrementaldecoder("utf-8")("replace")
     )
-    async with aclosing(relay.read_logs(fleet, job.id, follow=follow)) as chunks:
+    async with aclosing(logs.follow_retries(fleet, job) if follow else logs.read_logs(fleet, job.id)) as chunks:
         async for chunk in chunks:
             if text := decoders[chunk.node, chunk.rank].decode(chunk.data):
                 yield text

@@ -24,13 +24,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18nodeagent/v1/agent.proto\x12\x0cnodeagent.v1\"\x15\n\x13GetInventoryRequest\"n\n\x14GetInventoryResponse\x12*\n\tinventory\x18\x01 \x01(\x0b\x32\x17.nodeagent.v1.Inventory\x12*\n\x08readings\x18\x02 \x03(\x0b\x32\x18.nodeagent.v1.GpuReading\"\x14\n\x12WatchEventsRequest\"\xa5\x01\n\x03Gpu\x12\x0c\n\x04uuid\x18\x01 \x01(\t\x12\r\n\x05index\x18\x02 \x01(\x05\x12\r\n\x05model\x18\x03 \x01(\t\x12\x14\n\x0cmemory_bytes\x18\x04 \x01(\x03\x12\x12\n\npci_bus_id\x18\x05 \x01(\t\x12\x16\n\tnuma_node\x18\x06 \x01(\x05H\x00\x88\x01\x01\x12\x15\n\x08unusable\x18\x07 \x01(\tH\x01\x88\x01\x01\x42\x0c\n\n_numa_nodeB\x0b\n\t_unusable\"E\n\nGpuProcess\x12\x0b\n\x03pid\x18\x01 \x01(\x03\x12\x19\n\x0cmemory_bytes\x18\x02 \x01(\x04H\x00\x88\x01\x01\x42\x0f\n\r_memory_bytes\"\xcb\x02\n\nGpuReading\x12\x0c\n\x04uuid\x18\x01 \x01(\t\x12\x1e\n\x11memory_used_bytes\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12\x18\n\x0butilization\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x18\n\x0bpower_watts\x18\x04 \x01(\x01H\x02\x88\x01\x01\x12 \n\x13temperature_celsius\x18\x05 \x01(\x01H\x03\x88\x01\x01\x12#\n\x16uncorrected_ecc_errors\x18\x06 \x01(\x04H\x04\x88\x01\x01\x12+\n\tprocesses\x18\x07 \x03(\x0b\x32\x18.nodeagent.v1.GpuProcessB\x14\n\x12_memory_used_bytesB\x0e\n\x0c_utilizationB\x0e\n\x0c_power_wattsB\x16\n\x14_temperature_celsiusB\x19\n\x17_uncorrected_ecc_errors\"\x9c\x02\n\tInventory\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x11\n\tmillicpus\x18\x03 \x01(\x03\x12\x14\n\x0cmemory_bytes\x18\x04 \x01(\x03\x12\x1f\n\x04gpus\x18\x05 \x03(\x0b\x32\x11.nodeagent.v1.Gpu\x12\x0f\n\x07missing\x18\x06 \x03(\t\x12\x0e\n\x06locked\x18\x07 \x03(\t\x12\x14\n\x07problem\x18\x08 \x01(\tH\x00\x88\x01\x01\x12\x1b\n\x0e\x64river_version\x18\t \x01(\tH\x01\x88\x01\x01\x12\x11\n\tsimulated\x18\n \x01(\x08\x12\x14\n\x07warning\x18\x0b \x01(\tH\x02\x88\x01\x01\x42\n\n\x08_problemB\x11\n\x0f_driver_versionB\n\n\x08_warning\"`\n\tNodeEvent\x12\x0c\n\x04time\x18\x01 \x01(\x01\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x17\n\nattempt_id\x18\x04 \x01(\tH\x00\x88\x01\x01\x42\r\n\x0b_attempt_id2\xaa\x01\n\x05\x41gent\x12U\n\x0cGetInventory\x12!.nodeagent.v1.GetInventoryRequest\x1a\".nodeagent.v1.GetInventoryResponse\x12J\n\x0bWatchEvents\x12 .nodeagent.v1.WatchEventsRequest\x1a\x17.nodeagent.v1.NodeEvent0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18nodeagent/v1/agent.proto\x12\x0cnodeagent.v1\"\x15\n\x13GetInventoryRequest\"n\n\x14GetInventoryResponse\x12*\n\tinventory\x18\x01 \x01(\x0b\x32\x17.nodeagent.v1.Inventory\x12*\n\x08readings\x18\x02 \x03(\x0b\x32\x18.nodeagent.v1.GpuReading\"\x14\n\x12WatchEventsRequest\"\xa5\x01\n\x03Gpu\x12\x0c\n\x04uuid\x18\x01 \x01(\t\x12\r\n\x05index\x18\x02 \x01(\x05\x12\r\n\x05model\x18\x03 \x01(\t\x12\x14\n\x0cmemory_bytes\x18\x04 \x01(\x03\x12\x12\n\npci_bus_id\x18\x05 \x01(\t\x12\x16\n\tnuma_node\x18\x06 \x01(\x05H\x00\x88\x01\x01\x12\x15\n\x08unusable\x18\x07 \x01(\tH\x01\x88\x01\x01\x42\x0c\n\n_numa_nodeB\x0b\n\t_unusable\"s\n\nGpuProcess\x12\x0b\n\x03pid\x18\x01 \x01(\x03\x12\x19\n\x0cmemory_bytes\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12\x11\n\x04user\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\x10\n\x08graphics\x18\x04 \x01(\x08\x42\x0f\n\r_memory_bytesB\x07\n\x05_user\"\xa9\x03\n\nGpuReading\x12\x0c\n\x04uuid\x18\x01 \x01(\t\x12\x1e\n\x11memory_used_bytes\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12\x18\n\x0butilization\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x18\n\x0bpower_watts\x18\x04 \x01(\x01H\x02\x88\x01\x01\x12 \n\x13temperature_celsius\x18\x05 \x01(\x01H\x03\x88\x01\x01\x12#\n\x16uncorrected_ecc_errors\x18\x06 \x01(\x04H\x04\x88\x01\x01\x12+\n\tprocesses\x18\x07 \x03(\x0b\x32\x18.nodeagent.v1.GpuProcess\x12\x19\n\x0cremap_failed\x18\x08 \x01(\x08H\x05\x88\x01\x01\x12\x1c\n\x0frecovery_action\x18\t \x01(\x05H\x06\x88\x01\x01\x42\x14\n\x12_memory_used_bytesB\x0e\n\x0c_utilizationB\x0e\n\x0c_power_wattsB\x16\n\x14_temperature_celsiusB\x19\n\x17_uncorrected_ecc_errorsB\x0f\n\r_remap_failedB\x12\n\x10_recovery_action\"5\n\x08XidCount\x12\x0c\n\x04uuid\x18\x01 \x01(\t\x12\x0c\n\x04\x63ode\x18\x02 \x01(\x03\x12\r\n\x05\x63ount\x18\x03 \x01(\x03\"C\n\x08GpuFault\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04uuid\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\r\n\x05\x66\x61tal\x18\x04 \x01(\x08\"\x9d\x04\n\tInventory\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x11\n\tmillicpus\x18\x03 \x01(\x03\x12\x14\n\x0cmemory_bytes\x18\x04 \x01(\x03\x12\x1f\n\x04gpus\x18\x05 \x03(\x0b\x32\x11.nodeagent.v1.Gpu\x12\x0f\n\x07missing\x18\x06 \x03(\t\x12\x0e\n\x06locked\x18\x07 \x03(\t\x12\x14\n\x07problem\x18\x08 \x01(\tH\x00\x88\x01\x01\x12\x1b\n\x0e\x64river_version\x18\t \x01(\tH\x01\x88\x01\x01\x12\x11\n\tsimulated\x18\n \x01(\x08\x12\x14\n\x07warning\x18\x0b \x01(\tH\x02\x88\x01\x01\x12&\n\x06\x66\x61ults\x18\x0c \x03(\x0b\x32\x16.nodeagent.v1.GpuFault\x12\x35\n\x07\x66oreign\x18\r \x03(\x0b\x32$.nodeagent.v1.Inventory.ForeignEntry\x12$\n\x04xids\x18\x0e \x03(\x0b\x32\x16.nodeagent.v1.XidCount\x12\x15\n\x08low_disk\x18\x0f \x01(\tH\x03\x88\x01\x01\x12\x17\n\nsampled_at\x18\x10 \x01(\x01H\x04\x88\x01\x01\x1a.\n\x0c\x46oreignEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\n\n\x08_problemB\x11\n\x0f_driver_versionB\n\n\x08_warningB\x0b\n\t_low_diskB\r\n\x0b_sampled_at\"`\n\tNodeEvent\x12\x0c\n\x04time\x18\x01 \x01(\x01\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x17\n\nattempt_id\x18\x04 \x01(\tH\x00\x88\x01\x01\x42\r\n\x0b_attempt_id2\xaa\x01\n\x05\x41gent\x12U\n\x0cGetInventory\x12!.nodeagent.v1.GetInventoryRequest\x1a\".nodeagent.v1.GetInventoryResponse\x12J\n\x0bWatchEvents\x12 .nodeagent.v1.WatchEventsRequest\x1a\x17.nodeagent.v1.NodeEvent0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'nodeagent.v1.agent_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_INVENTORY_FOREIGNENTRY']._loaded_options = None
+  _globals['_INVENTORY_FOREIGNENTRY']._serialized_options = b'8\001'
   _globals['_GETINVENTORYREQUEST']._serialized_start=42
   _globals['_GETINVENTORYREQUEST']._serialized_end=63
   _globals['_GETINVENTORYRESPONSE']._serialized_start=65
@@ -40,13 +42,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GPU']._serialized_start=200
   _globals['_GPU']._serialized_end=365
   _globals['_GPUPROCESS']._serialized_start=367
-  _globals['_GPUPROCESS']._serialized_end=436
-  _globals['_GPUREADING']._serialized_start=439
-  _globals['_GPUREADING']._serialized_end=770
-  _globals['_INVENTORY']._serialized_start=773
-  _globals['_INVENTORY']._serialized_end=1057
-  _globals['_NODEEVENT']._serialized_start=1059
-  _globals['_NODEEVENT']._serialized_end=1155
-  _globals['_AGENT']._serialized_start=1158
-  _globals['_AGENT']._serialized_end=1328
+  _globals['_GPUPROCESS']._serialized_end=482
+  _globals['_GPUREADING']._serialized_start=485
+  _globals['_GPUREADING']._serialized_end=910
+  _globals['_XIDCOUNT']._serialized_start=912
+  _globals['_XIDCOUNT']._serialized_end=965
+  _globals['_GPUFAULT']._serialized_start=967
+  _globals['_GPUFAULT']._serialized_end=1034
+  _globals['_INVENTORY']._serialized_start=1037
+  _globals['_INVENTORY']._serialized_end=1578
+  _globals['_INVENTORY_FOREIGNENTRY']._serialized_start=1461
+  _globals['_INVENTORY_FOREIGNENTRY']._serialized_end=1507
+  _globals['_NODEEVENT']._serialized_start=1580
+  _globals['_NODEEVENT']._serialized_end=1676
+  _globals['_AGENT']._serialized_start=1679
+  _globals['_AGENT']._serialized_end=1849
 # @@protoc_insertion_point(module_scope)

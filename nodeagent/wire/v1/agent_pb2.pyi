@@ -127,21 +127,34 @@ class GpuProcess(_message.Message):
 
     PID_FIELD_NUMBER: _builtins.int
     MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    GRAPHICS_FIELD_NUMBER: _builtins.int
     pid: _builtins.int
     memory_bytes: _builtins.int
+    user: _builtins.str
+    """Unset where the pid is of another pid namespace."""
+    graphics: _builtins.bool
+    """It draws, and does not compute: a display server, say."""
     def __init__(
         self,
         *,
         pid: _builtins.int = ...,
         memory_bytes: _builtins.int | None = ...,
+        user: _builtins.str | None = ...,
+        graphics: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes", "memory_bytes", b"memory_bytes"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes", "_user", b"_user", "memory_bytes", b"memory_bytes", "user", b"user"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes", "memory_bytes", b"memory_bytes", "pid", b"pid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes", "_user", b"_user", "graphics", b"graphics", "memory_bytes", b"memory_bytes", "pid", b"pid", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__memory_bytes: _TypeAlias = _typing.Literal["memory_bytes"]  # noqa: Y015
     _WhichOneofArgType__memory_bytes: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes"]  # noqa: Y015
+    _WhichOneofReturnType__user: _TypeAlias = _typing.Literal["user"]  # noqa: Y015
+    _WhichOneofArgType__user: _TypeAlias = _typing.Literal["_user", b"_user"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_bytes) -> _WhichOneofReturnType__memory_bytes | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__user) -> _WhichOneofReturnType__user | None: ...
 
 Global___GpuProcess: _TypeAlias = GpuProcess  # noqa: Y015
 
@@ -158,6 +171,8 @@ class GpuReading(_message.Message):
     TEMPERATURE_CELSIUS_FIELD_NUMBER: _builtins.int
     UNCORRECTED_ECC_ERRORS_FIELD_NUMBER: _builtins.int
     PROCESSES_FIELD_NUMBER: _builtins.int
+    REMAP_FAILED_FIELD_NUMBER: _builtins.int
+    RECOVERY_ACTION_FIELD_NUMBER: _builtins.int
     uuid: _builtins.str
     memory_used_bytes: _builtins.int
     utilization: _builtins.float
@@ -166,6 +181,10 @@ class GpuReading(_message.Message):
     temperature_celsius: _builtins.float
     uncorrected_ecc_errors: _builtins.int
     """Since the driver was loaded."""
+    remap_failed: _builtins.bool
+    """It has run out of spare rows of memory."""
+    recovery_action: _builtins.int
+    """What the driver says that it needs. 0 is nothing."""
     @_builtins.property
     def processes(self) -> _containers.RepeatedCompositeFieldContainer[Global___GpuProcess]: ...
     def __init__(
@@ -178,15 +197,21 @@ class GpuReading(_message.Message):
         temperature_celsius: _builtins.float | None = ...,
         uncorrected_ecc_errors: _builtins.int | None = ...,
         processes: _abc.Iterable[Global___GpuProcess] | None = ...,
+        remap_failed: _builtins.bool | None = ...,
+        recovery_action: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_memory_used_bytes", b"_memory_used_bytes", "_power_watts", b"_power_watts", "_temperature_celsius", b"_temperature_celsius", "_uncorrected_ecc_errors", b"_uncorrected_ecc_errors", "_utilization", b"_utilization", "memory_used_bytes", b"memory_used_bytes", "power_watts", b"power_watts", "temperature_celsius", b"temperature_celsius", "uncorrected_ecc_errors", b"uncorrected_ecc_errors", "utilization", b"utilization"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_memory_used_bytes", b"_memory_used_bytes", "_power_watts", b"_power_watts", "_recovery_action", b"_recovery_action", "_remap_failed", b"_remap_failed", "_temperature_celsius", b"_temperature_celsius", "_uncorrected_ecc_errors", b"_uncorrected_ecc_errors", "_utilization", b"_utilization", "memory_used_bytes", b"memory_used_bytes", "power_watts", b"power_watts", "recovery_action", b"recovery_action", "remap_failed", b"remap_failed", "temperature_celsius", b"temperature_celsius", "uncorrected_ecc_errors", b"uncorrected_ecc_errors", "utilization", b"utilization"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory_used_bytes", b"_memory_used_bytes", "_power_watts", b"_power_watts", "_temperature_celsius", b"_temperature_celsius", "_uncorrected_ecc_errors", b"_uncorrected_ecc_errors", "_utilization", b"_utilization", "memory_used_bytes", b"memory_used_bytes", "power_watts", b"power_watts", "processes", b"processes", "temperature_celsius", b"temperature_celsius", "uncorrected_ecc_errors", b"uncorrected_ecc_errors", "utilization", b"utilization", "uuid", b"uuid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory_used_bytes", b"_memory_used_bytes", "_power_watts", b"_power_watts", "_recovery_action", b"_recovery_action", "_remap_failed", b"_remap_failed", "_temperature_celsius", b"_temperature_celsius", "_uncorrected_ecc_errors", b"_uncorrected_ecc_errors", "_utilization", b"_utilization", "memory_used_bytes", b"memory_used_bytes", "power_watts", b"power_watts", "processes", b"processes", "recovery_action", b"recovery_action", "remap_failed", b"remap_failed", "temperature_celsius", b"temperature_celsius", "uncorrected_ecc_errors", b"uncorrected_ecc_errors", "utilization", b"utilization", "uuid", b"uuid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__memory_used_bytes: _TypeAlias = _typing.Literal["memory_used_bytes"]  # noqa: Y015
     _WhichOneofArgType__memory_used_bytes: _TypeAlias = _typing.Literal["_memory_used_bytes", b"_memory_used_bytes"]  # noqa: Y015
     _WhichOneofReturnType__power_watts: _TypeAlias = _typing.Literal["power_watts"]  # noqa: Y015
     _WhichOneofArgType__power_watts: _TypeAlias = _typing.Literal["_power_watts", b"_power_watts"]  # noqa: Y015
+    _WhichOneofReturnType__recovery_action: _TypeAlias = _typing.Literal["recovery_action"]  # noqa: Y015
+    _WhichOneofArgType__recovery_action: _TypeAlias = _typing.Literal["_recovery_action", b"_recovery_action"]  # noqa: Y015
+    _WhichOneofReturnType__remap_failed: _TypeAlias = _typing.Literal["remap_failed"]  # noqa: Y015
+    _WhichOneofArgType__remap_failed: _TypeAlias = _typing.Literal["_remap_failed", b"_remap_failed"]  # noqa: Y015
     _WhichOneofReturnType__temperature_celsius: _TypeAlias = _typing.Literal["temperature_celsius"]  # noqa: Y015
     _WhichOneofArgType__temperature_celsius: _TypeAlias = _typing.Literal["_temperature_celsius", b"_temperature_celsius"]  # noqa: Y015
     _WhichOneofReturnType__uncorrected_ecc_errors: _TypeAlias = _typing.Literal["uncorrected_ecc_errors"]  # noqa: Y015
@@ -198,6 +223,10 @@ class GpuReading(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__power_watts) -> _WhichOneofReturnType__power_watts | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__recovery_action) -> _WhichOneofReturnType__recovery_action | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__remap_failed) -> _WhichOneofReturnType__remap_failed | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__temperature_celsius) -> _WhichOneofReturnType__temperature_celsius | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__uncorrected_ecc_errors) -> _WhichOneofReturnType__uncorrected_ecc_errors | None: ...
@@ -207,8 +236,85 @@ class GpuReading(_message.Message):
 Global___GpuReading: _TypeAlias = GpuReading  # noqa: Y015
 
 @_typing.final
+class XidCount(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    UUID_FIELD_NUMBER: _builtins.int
+    CODE_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
+    uuid: _builtins.str
+    code: _builtins.int
+    count: _builtins.int
+    """Since the agent started."""
+    def __init__(
+        self,
+        *,
+        uuid: _builtins.str = ...,
+        code: _builtins.int = ...,
+        count: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "count", b"count", "uuid", b"uuid"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___XidCount: _TypeAlias = XidCount  # noqa: Y015
+
+@_typing.final
+class GpuFault(_message.Message):
+    """Keeps a GPU in quarantine until an admin clears it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    UUID_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    FATAL_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    uuid: _builtins.str
+    reason: _builtins.str
+    fatal: _builtins.bool
+    """Whether the job that holds the GPU cannot go on."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        uuid: _builtins.str = ...,
+        reason: _builtins.str = ...,
+        fatal: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fatal", b"fatal", "id", b"id", "reason", b"reason", "uuid", b"uuid"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GpuFault: _TypeAlias = GpuFault  # noqa: Y015
+
+@_typing.final
 class Inventory(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ForeignEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     NAME_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
@@ -221,6 +327,11 @@ class Inventory(_message.Message):
     DRIVER_VERSION_FIELD_NUMBER: _builtins.int
     SIMULATED_FIELD_NUMBER: _builtins.int
     WARNING_FIELD_NUMBER: _builtins.int
+    FAULTS_FIELD_NUMBER: _builtins.int
+    FOREIGN_FIELD_NUMBER: _builtins.int
+    XIDS_FIELD_NUMBER: _builtins.int
+    LOW_DISK_FIELD_NUMBER: _builtins.int
+    SAMPLED_AT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     address: _builtins.str
     """Where other nodes' workers reach this node's."""
@@ -232,6 +343,10 @@ class Inventory(_message.Message):
     simulated: _builtins.bool
     warning: _builtins.str
     """What may hurt jobs, though the node takes them."""
+    low_disk: _builtins.str
+    """Where space is short. The node then takes no new work."""
+    sampled_at: _builtins.float
+    """With a `problem`: when the GPUs were last read."""
     @_builtins.property
     def gpus(self) -> _containers.RepeatedCompositeFieldContainer[Global___Gpu]:
         """Only those that this agent manages."""
@@ -244,6 +359,14 @@ class Inventory(_message.Message):
     def locked(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """UUIDs that another fleet, or an embedded run, holds on this host."""
 
+    @_builtins.property
+    def faults(self) -> _containers.RepeatedCompositeFieldContainer[Global___GpuFault]: ...
+    @_builtins.property
+    def foreign(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """By UUID: who uses a GPU that no attempt of this agent holds."""
+
+    @_builtins.property
+    def xids(self) -> _containers.RepeatedCompositeFieldContainer[Global___XidCount]: ...
     def __init__(
         self,
         *,
@@ -258,21 +381,34 @@ class Inventory(_message.Message):
         driver_version: _builtins.str | None = ...,
         simulated: _builtins.bool = ...,
         warning: _builtins.str | None = ...,
+        faults: _abc.Iterable[Global___GpuFault] | None = ...,
+        foreign: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        xids: _abc.Iterable[Global___XidCount] | None = ...,
+        low_disk: _builtins.str | None = ...,
+        sampled_at: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_driver_version", b"_driver_version", "_problem", b"_problem", "_warning", b"_warning", "driver_version", b"driver_version", "problem", b"problem", "warning", b"warning"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_driver_version", b"_driver_version", "_low_disk", b"_low_disk", "_problem", b"_problem", "_sampled_at", b"_sampled_at", "_warning", b"_warning", "driver_version", b"driver_version", "low_disk", b"low_disk", "problem", b"problem", "sampled_at", b"sampled_at", "warning", b"warning"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_driver_version", b"_driver_version", "_problem", b"_problem", "_warning", b"_warning", "address", b"address", "driver_version", b"driver_version", "gpus", b"gpus", "locked", b"locked", "memory_bytes", b"memory_bytes", "millicpus", b"millicpus", "missing", b"missing", "name", b"name", "problem", b"problem", "simulated", b"simulated", "warning", b"warning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_driver_version", b"_driver_version", "_low_disk", b"_low_disk", "_problem", b"_problem", "_sampled_at", b"_sampled_at", "_warning", b"_warning", "address", b"address", "driver_version", b"driver_version", "faults", b"faults", "foreign", b"foreign", "gpus", b"gpus", "locked", b"locked", "low_disk", b"low_disk", "memory_bytes", b"memory_bytes", "millicpus", b"millicpus", "missing", b"missing", "name", b"name", "problem", b"problem", "sampled_at", b"sampled_at", "simulated", b"simulated", "warning", b"warning", "xids", b"xids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__driver_version: _TypeAlias = _typing.Literal["driver_version"]  # noqa: Y015
     _WhichOneofArgType__driver_version: _TypeAlias = _typing.Literal["_driver_version", b"_driver_version"]  # noqa: Y015
+    _WhichOneofReturnType__low_disk: _TypeAlias = _typing.Literal["low_disk"]  # noqa: Y015
+    _WhichOneofArgType__low_disk: _TypeAlias = _typing.Literal["_low_disk", b"_low_disk"]  # noqa: Y015
     _WhichOneofReturnType__problem: _TypeAlias = _typing.Literal["problem"]  # noqa: Y015
     _WhichOneofArgType__problem: _TypeAlias = _typing.Literal["_problem", b"_problem"]  # noqa: Y015
+    _WhichOneofReturnType__sampled_at: _TypeAlias = _typing.Literal["sampled_at"]  # noqa: Y015
+    _WhichOneofArgType__sampled_at: _TypeAlias = _typing.Literal["_sampled_at", b"_sampled_at"]  # noqa: Y015
     _WhichOneofReturnType__warning: _TypeAlias = _typing.Literal["warning"]  # noqa: Y015
     _WhichOneofArgType__warning: _TypeAlias = _typing.Literal["_warning", b"_warning"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__driver_version) -> _WhichOneofReturnType__driver_version | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__low_disk) -> _WhichOneofReturnType__low_disk | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__problem) -> _WhichOneofReturnType__problem | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__sampled_at) -> _WhichOneofReturnType__sampled_at | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__warning) -> _WhichOneofReturnType__warning | None: ...
 
@@ -288,7 +424,7 @@ class NodeEvent(_message.Message):
     ATTEMPT_ID_FIELD_NUMBER: _builtins.int
     time: _builtins.float
     kind: _builtins.str
-    """"connected", "disconnected", "inventory", or an attempt's new phase: "preparing", "prepared", "joined",
+    """"connected", "disconnected", "inventory", "xid", or an attempt's new phase: "preparing", "prepared", "joined",
     "running", "ended".
     """
     message: _builtins.str

@@ -147,6 +147,18 @@ class Observed(_message.Message):
 
     INVENTORY_FIELD_NUMBER: _builtins.int
     REPORTS_FIELD_NUMBER: _builtins.int
+    SESSION_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    CLOCK_FIELD_NUMBER: _builtins.int
+    AGENT_FIELD_NUMBER: _builtins.int
+    session: _builtins.str
+    """New at each connection."""
+    version: _builtins.int
+    """Rises within a session."""
+    clock: _builtins.float
+    """Seconds since the node booted, just before this was sent. Leases are measured on it."""
+    agent: _builtins.str
+    """The same for as long as the agent's state folder lasts."""
     @_builtins.property
     def inventory(self) -> _agent_pb2.Inventory: ...
     @_builtins.property
@@ -156,10 +168,14 @@ class Observed(_message.Message):
         *,
         inventory: _agent_pb2.Inventory | None = ...,
         reports: _abc.Iterable[Global___Report] | None = ...,
+        session: _builtins.str = ...,
+        version: _builtins.int = ...,
+        clock: _builtins.float = ...,
+        agent: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["inventory", b"inventory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["inventory", b"inventory", "reports", b"reports"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "clock", b"clock", "inventory", b"inventory", "reports", b"reports", "session", b"session", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -175,15 +191,26 @@ class Desired(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     ORDERS_FIELD_NUMBER: _builtins.int
     ACKNOWLEDGED_FIELD_NUMBER: _builtins.int
+    SESSION_FIELD_NUMBER: _builtins.int
+    CLEARED_FIELD_NUMBER: _builtins.int
+    HEARTBEAT_FIELD_NUMBER: _builtins.int
     epoch: _builtins.str
     """New at each start of the coordinator."""
     version: _builtins.int
     """Rises within an epoch."""
+    session: _builtins.str
+    """The connection that it is meant for."""
+    heartbeat: _builtins.float
+    """While a lease needs renewing: the most seconds between two observed states."""
     @_builtins.property
     def orders(self) -> _containers.RepeatedCompositeFieldContainer[Global___Order]: ...
     @_builtins.property
     def acknowledged(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Ended attempts whose results the agent may now drop."""
+
+    @_builtins.property
+    def cleared(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The ids of GPU faults that an admin has dealt with."""
 
     def __init__(
         self,
@@ -192,12 +219,17 @@ class Desired(_message.Message):
         version: _builtins.int = ...,
         orders: _abc.Iterable[Global___Order] | None = ...,
         acknowledged: _abc.Iterable[_builtins.str] | None = ...,
+        session: _builtins.str = ...,
+        cleared: _abc.Iterable[_builtins.str] | None = ...,
+        heartbeat: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_heartbeat", b"_heartbeat", "heartbeat", b"heartbeat"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "epoch", b"epoch", "orders", b"orders", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_heartbeat", b"_heartbeat", "acknowledged", b"acknowledged", "cleared", b"cleared", "epoch", b"epoch", "heartbeat", b"heartbeat", "orders", b"orders", "session", b"session", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__heartbeat: _TypeAlias = _typing.Literal["heartbeat"]  # noqa: Y015
+    _WhichOneofArgType__heartbeat: _TypeAlias = _typing.Literal["_heartbeat", b"_heartbeat"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__heartbeat) -> _WhichOneofReturnType__heartbeat | None: ...
 
 Global___Desired: _TypeAlias = Desired  # noqa: Y015
 
@@ -360,6 +392,9 @@ class Order(_message.Message):
     RESOLUTION_FIELD_NUMBER: _builtins.int
     MASTER_ADDRESS_FIELD_NUMBER: _builtins.int
     MASTER_PORT_FIELD_NUMBER: _builtins.int
+    TIME_LIMIT_FIELD_NUMBER: _builtins.int
+    LEASE_UNTIL_FIELD_NUMBER: _builtins.int
+    SAVE_STACKS_FIELD_NUMBER: _builtins.int
     attempt_id: _builtins.str
     goal: Global___Goal.ValueType
     resolution: _builtins.str
@@ -367,6 +402,12 @@ class Order(_message.Message):
     master_address: _builtins.str
     """The first node's address, with its leased port; from JOIN on."""
     master_port: _builtins.int
+    time_limit: _builtins.float
+    """Seconds from the start of the workers. A later order may change it."""
+    lease_until: _builtins.float
+    """From JOIN on, on the node's own clock."""
+    save_stacks: _builtins.bool
+    """The job has stalled. Done once, and before any signal."""
     @_builtins.property
     def launch(self) -> Global___Launch:
         """Only while the goal is PREPARE, like the resolution."""
@@ -380,23 +421,34 @@ class Order(_message.Message):
         resolution: _builtins.str | None = ...,
         master_address: _builtins.str | None = ...,
         master_port: _builtins.int | None = ...,
+        time_limit: _builtins.float | None = ...,
+        lease_until: _builtins.float | None = ...,
+        save_stacks: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_master_address", b"_master_address", "_master_port", b"_master_port", "_resolution", b"_resolution", "launch", b"launch", "master_address", b"master_address", "master_port", b"master_port", "resolution", b"resolution"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_lease_until", b"_lease_until", "_master_address", b"_master_address", "_master_port", b"_master_port", "_resolution", b"_resolution", "_time_limit", b"_time_limit", "launch", b"launch", "lease_until", b"lease_until", "master_address", b"master_address", "master_port", b"master_port", "resolution", b"resolution", "time_limit", b"time_limit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_master_address", b"_master_address", "_master_port", b"_master_port", "_resolution", b"_resolution", "attempt_id", b"attempt_id", "goal", b"goal", "launch", b"launch", "master_address", b"master_address", "master_port", b"master_port", "resolution", b"resolution"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lease_until", b"_lease_until", "_master_address", b"_master_address", "_master_port", b"_master_port", "_resolution", b"_resolution", "_time_limit", b"_time_limit", "attempt_id", b"attempt_id", "goal", b"goal", "launch", b"launch", "lease_until", b"lease_until", "master_address", b"master_address", "master_port", b"master_port", "resolution", b"resolution", "save_stacks", b"save_stacks", "time_limit", b"time_limit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__lease_until: _TypeAlias = _typing.Literal["lease_until"]  # noqa: Y015
+    _WhichOneofArgType__lease_until: _TypeAlias = _typing.Literal["_lease_until", b"_lease_until"]  # noqa: Y015
     _WhichOneofReturnType__master_address: _TypeAlias = _typing.Literal["master_address"]  # noqa: Y015
     _WhichOneofArgType__master_address: _TypeAlias = _typing.Literal["_master_address", b"_master_address"]  # noqa: Y015
     _WhichOneofReturnType__master_port: _TypeAlias = _typing.Literal["master_port"]  # noqa: Y015
     _WhichOneofArgType__master_port: _TypeAlias = _typing.Literal["_master_port", b"_master_port"]  # noqa: Y015
     _WhichOneofReturnType__resolution: _TypeAlias = _typing.Literal["resolution"]  # noqa: Y015
     _WhichOneofArgType__resolution: _TypeAlias = _typing.Literal["_resolution", b"_resolution"]  # noqa: Y015
+    _WhichOneofReturnType__time_limit: _TypeAlias = _typing.Literal["time_limit"]  # noqa: Y015
+    _WhichOneofArgType__time_limit: _TypeAlias = _typing.Literal["_time_limit", b"_time_limit"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__lease_until) -> _WhichOneofReturnType__lease_until | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__master_address) -> _WhichOneofReturnType__master_address | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__master_port) -> _WhichOneofReturnType__master_port | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__resolution) -> _WhichOneofReturnType__resolution | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__time_limit) -> _WhichOneofReturnType__time_limit | None: ...
 
 Global___Order: _TypeAlias = Order  # noqa: Y015
 
@@ -433,6 +485,33 @@ class WorkerReport(_message.Message):
 Global___WorkerReport: _TypeAlias = WorkerReport  # noqa: Y015
 
 @_typing.final
+class LogEnd(_message.Message):
+    """The last bytes of one log, which the coordinator keeps in case the node never comes back."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    offset: _builtins.int
+    text: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        offset: _builtins.int = ...,
+        text: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "offset", b"offset", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LogEnd: _TypeAlias = LogEnd  # noqa: Y015
+
+@_typing.final
 class Report(_message.Message):
     """All that one node has observed of an attempt."""
 
@@ -453,6 +532,11 @@ class Report(_message.Message):
     WRITTEN_FILES_FIELD_NUMBER: _builtins.int
     WRITTEN_COUNT_FIELD_NUMBER: _builtins.int
     DASHBOARD_PORT_FIELD_NUMBER: _builtins.int
+    JOB_ID_FIELD_NUMBER: _builtins.int
+    QUIET_FIELD_NUMBER: _builtins.int
+    UNKILLABLE_FIELD_NUMBER: _builtins.int
+    KEPT_UNTIL_FIELD_NUMBER: _builtins.int
+    LOG_ENDS_FIELD_NUMBER: _builtins.int
     attempt_id: _builtins.str
     phase: Global___Phase.ValueType
     progress: _builtins.str
@@ -470,6 +554,14 @@ class Report(_message.Message):
     written_count: _builtins.int
     dashboard_port: _builtins.int
     """From a Ray head that has a dashboard."""
+    job_id: _builtins.str
+    """For a coordinator that has no record of the attempt."""
+    quiet: _builtins.bool
+    """Nothing here has shown progress for the job's `stall`."""
+    unkillable: _builtins.str
+    """With ENDED: what outlived SIGKILL. The attempt's GPUs here go into quarantine."""
+    kept_until: _builtins.float
+    """With ENDED: when its logs and other files may be removed from the node."""
     @_builtins.property
     def gpu_uuids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -480,6 +572,8 @@ class Report(_message.Message):
     def written_files(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """The first few files that the job wrote into its copy of the code, and how many there are."""
 
+    @_builtins.property
+    def log_ends(self) -> _containers.RepeatedCompositeFieldContainer[Global___LogEnd]: ...
     def __init__(
         self,
         *,
@@ -498,15 +592,22 @@ class Report(_message.Message):
         written_files: _abc.Iterable[_builtins.bytes] | None = ...,
         written_count: _builtins.int = ...,
         dashboard_port: _builtins.int | None = ...,
+        job_id: _builtins.str = ...,
+        quiet: _builtins.bool = ...,
+        unkillable: _builtins.str | None = ...,
+        kept_until: _builtins.float | None = ...,
+        log_ends: _abc.Iterable[Global___LogEnd] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_dashboard_port", b"_dashboard_port", "_declined", b"_declined", "_output_dir", b"_output_dir", "_port", b"_port", "_progress", b"_progress", "_resolution", b"_resolution", "_versions", b"_versions", "dashboard_port", b"dashboard_port", "declined", b"declined", "failure", b"failure", "output_dir", b"output_dir", "port", b"port", "progress", b"progress", "resolution", b"resolution", "versions", b"versions"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_dashboard_port", b"_dashboard_port", "_declined", b"_declined", "_kept_until", b"_kept_until", "_output_dir", b"_output_dir", "_port", b"_port", "_progress", b"_progress", "_resolution", b"_resolution", "_unkillable", b"_unkillable", "_versions", b"_versions", "dashboard_port", b"dashboard_port", "declined", b"declined", "failure", b"failure", "kept_until", b"kept_until", "output_dir", b"output_dir", "port", b"port", "progress", b"progress", "resolution", b"resolution", "unkillable", b"unkillable", "versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dashboard_port", b"_dashboard_port", "_declined", b"_declined", "_output_dir", b"_output_dir", "_port", b"_port", "_progress", b"_progress", "_resolution", b"_resolution", "_versions", b"_versions", "attempt_id", b"attempt_id", "dashboard_port", b"dashboard_port", "declined", b"declined", "failure", b"failure", "gpu_uuids", b"gpu_uuids", "output_dir", b"output_dir", "phase", b"phase", "port", b"port", "progress", b"progress", "resolution", b"resolution", "venv_built", b"venv_built", "versions", b"versions", "workers", b"workers", "written_count", b"written_count", "written_files", b"written_files"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dashboard_port", b"_dashboard_port", "_declined", b"_declined", "_kept_until", b"_kept_until", "_output_dir", b"_output_dir", "_port", b"_port", "_progress", b"_progress", "_resolution", b"_resolution", "_unkillable", b"_unkillable", "_versions", b"_versions", "attempt_id", b"attempt_id", "dashboard_port", b"dashboard_port", "declined", b"declined", "failure", b"failure", "gpu_uuids", b"gpu_uuids", "job_id", b"job_id", "kept_until", b"kept_until", "log_ends", b"log_ends", "output_dir", b"output_dir", "phase", b"phase", "port", b"port", "progress", b"progress", "quiet", b"quiet", "resolution", b"resolution", "unkillable", b"unkillable", "venv_built", b"venv_built", "versions", b"versions", "workers", b"workers", "written_count", b"written_count", "written_files", b"written_files"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__dashboard_port: _TypeAlias = _typing.Literal["dashboard_port"]  # noqa: Y015
     _WhichOneofArgType__dashboard_port: _TypeAlias = _typing.Literal["_dashboard_port", b"_dashboard_port"]  # noqa: Y015
     _WhichOneofReturnType__declined: _TypeAlias = _typing.Literal["declined"]  # noqa: Y015
     _WhichOneofArgType__declined: _TypeAlias = _typing.Literal["_declined", b"_declined"]  # noqa: Y015
+    _WhichOneofReturnType__kept_until: _TypeAlias = _typing.Literal["kept_until"]  # noqa: Y015
+    _WhichOneofArgType__kept_until: _TypeAlias = _typing.Literal["_kept_until", b"_kept_until"]  # noqa: Y015
     _WhichOneofReturnType__output_dir: _TypeAlias = _typing.Literal["output_dir"]  # noqa: Y015
     _WhichOneofArgType__output_dir: _TypeAlias = _typing.Literal["_output_dir", b"_output_dir"]  # noqa: Y015
     _WhichOneofReturnType__port: _TypeAlias = _typing.Literal["port"]  # noqa: Y015
@@ -515,12 +616,16 @@ class Report(_message.Message):
     _WhichOneofArgType__progress: _TypeAlias = _typing.Literal["_progress", b"_progress"]  # noqa: Y015
     _WhichOneofReturnType__resolution: _TypeAlias = _typing.Literal["resolution"]  # noqa: Y015
     _WhichOneofArgType__resolution: _TypeAlias = _typing.Literal["_resolution", b"_resolution"]  # noqa: Y015
+    _WhichOneofReturnType__unkillable: _TypeAlias = _typing.Literal["unkillable"]  # noqa: Y015
+    _WhichOneofArgType__unkillable: _TypeAlias = _typing.Literal["_unkillable", b"_unkillable"]  # noqa: Y015
     _WhichOneofReturnType__versions: _TypeAlias = _typing.Literal["versions"]  # noqa: Y015
     _WhichOneofArgType__versions: _TypeAlias = _typing.Literal["_versions", b"_versions"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__dashboard_port) -> _WhichOneofReturnType__dashboard_port | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__declined) -> _WhichOneofReturnType__declined | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__kept_until) -> _WhichOneofReturnType__kept_until | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__output_dir) -> _WhichOneofReturnType__output_dir | None: ...
     @_typing.overload
@@ -529,6 +634,8 @@ class Report(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__progress) -> _WhichOneofReturnType__progress | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__resolution) -> _WhichOneofReturnType__resolution | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__unkillable) -> _WhichOneofReturnType__unkillable | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__versions) -> _WhichOneofReturnType__versions | None: ...
 
@@ -626,7 +733,10 @@ class Query(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     LOGS_FIELD_NUMBER: _builtins.int
     FILES_FIELD_NUMBER: _builtins.int
+    PRUNE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
+    prune: _builtins.bool
+    """Evict the idle venvs, and answer with those."""
     @_builtins.property
     def logs(self) -> Global___LogsQuery: ...
     @_builtins.property
@@ -637,10 +747,11 @@ class Query(_message.Message):
         id: _builtins.str = ...,
         logs: Global___LogsQuery | None = ...,
         files: Global___FilesQuery | None = ...,
+        prune: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "logs", b"logs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "id", b"id", "logs", b"logs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "id", b"id", "logs", b"logs", "prune", b"prune"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -75,6 +75,11 @@ class CoordinatorStub:
                 request_serializer=nodeagent_dot_v1_dot_coordinator__pb2.JobRequest.SerializeToString,
                 response_deserializer=nodeagent_dot_v1_dot_job__pb2.JobStatus.FromString,
                 _registered_method=True)
+        self.UpdateJob = channel.unary_unary(
+                '/nodeagent.v1.Coordinator/UpdateJob',
+                request_serializer=nodeagent_dot_v1_dot_coordinator__pb2.UpdateJobRequest.SerializeToString,
+                response_deserializer=nodeagent_dot_v1_dot_job__pb2.JobStatus.FromString,
+                _registered_method=True)
         self.ListJobs = channel.unary_stream(
                 '/nodeagent.v1.Coordinator/ListJobs',
                 request_serializer=nodeagent_dot_v1_dot_coordinator__pb2.ListJobsRequest.SerializeToString,
@@ -100,9 +105,34 @@ class CoordinatorStub:
                 request_serializer=nodeagent_dot_v1_dot_coordinator__pb2.ListRequest.SerializeToString,
                 response_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.GpuStatus.FromString,
                 _registered_method=True)
+        self.DrainNode = channel.unary_unary(
+                '/nodeagent.v1.Coordinator/DrainNode',
+                request_serializer=nodeagent_dot_v1_dot_coordinator__pb2.DrainNodeRequest.SerializeToString,
+                response_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.NodeStatus.FromString,
+                _registered_method=True)
+        self.ResumeNode = channel.unary_unary(
+                '/nodeagent.v1.Coordinator/ResumeNode',
+                request_serializer=nodeagent_dot_v1_dot_coordinator__pb2.NodeRequest.SerializeToString,
+                response_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.NodeStatus.FromString,
+                _registered_method=True)
+        self.ForgetNode = channel.unary_unary(
+                '/nodeagent.v1.Coordinator/ForgetNode',
+                request_serializer=nodeagent_dot_v1_dot_coordinator__pb2.NodeRequest.SerializeToString,
+                response_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.ForgetNodeResponse.FromString,
+                _registered_method=True)
+        self.Backup = channel.unary_stream(
+                '/nodeagent.v1.Coordinator/Backup',
+                request_serializer=nodeagent_dot_v1_dot_coordinator__pb2.BackupRequest.SerializeToString,
+                response_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.BackupResponse.FromString,
+                _registered_method=True)
         self.ListVenvs = channel.unary_stream(
                 '/nodeagent.v1.Coordinator/ListVenvs',
                 request_serializer=nodeagent_dot_v1_dot_coordinator__pb2.ListRequest.SerializeToString,
+                response_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.VenvStatus.FromString,
+                _registered_method=True)
+        self.PruneVenvs = channel.unary_stream(
+                '/nodeagent.v1.Coordinator/PruneVenvs',
+                request_serializer=nodeagent_dot_v1_dot_coordinator__pb2.PruneVenvsRequest.SerializeToString,
                 response_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.VenvStatus.FromString,
                 _registered_method=True)
         self.PrefetchVenvs = channel.unary_stream(
@@ -167,8 +197,14 @@ class CoordinatorServicer:
         raise NotImplementedError('Method not implemented!')
 
     def CancelJob(self, request, context):
-        """Does nothing to a job that is already stopping, or has ended.
+        """Does nothing to a job that is already stopping for good, or has ended.
         """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateJob(self, request, context):
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -206,8 +242,43 @@ class CoordinatorServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DrainNode(self, request, context):
+        """Keeps new work off a node, or off one GPU.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResumeNode(self, request, context):
+        """Ends a drain, and clears quarantines: all of the node's, or one GPU's.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ForgetNode(self, request, context):
+        """Declares an unreachable node dead, and takes it off the list until it connects again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Backup(self, request, context):
+        """A copy of the database as it is now. It holds the secrets of the jobs that have not ended.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListVenvs(self, request, context):
         """From the nodes that are connected.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PruneVenvs(self, request, context):
+        """Evicts the venvs that no job is using from the nodes that are connected, and lists those.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -270,6 +341,11 @@ def add_CoordinatorServicer_to_server(servicer, server):
                     request_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.JobRequest.FromString,
                     response_serializer=nodeagent_dot_v1_dot_job__pb2.JobStatus.SerializeToString,
             ),
+            'UpdateJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateJob,
+                    request_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.UpdateJobRequest.FromString,
+                    response_serializer=nodeagent_dot_v1_dot_job__pb2.JobStatus.SerializeToString,
+            ),
             'ListJobs': grpc.unary_stream_rpc_method_handler(
                     servicer.ListJobs,
                     request_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.ListJobsRequest.FromString,
@@ -295,9 +371,34 @@ def add_CoordinatorServicer_to_server(servicer, server):
                     request_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.ListRequest.FromString,
                     response_serializer=nodeagent_dot_v1_dot_coordinator__pb2.GpuStatus.SerializeToString,
             ),
+            'DrainNode': grpc.unary_unary_rpc_method_handler(
+                    servicer.DrainNode,
+                    request_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.DrainNodeRequest.FromString,
+                    response_serializer=nodeagent_dot_v1_dot_coordinator__pb2.NodeStatus.SerializeToString,
+            ),
+            'ResumeNode': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResumeNode,
+                    request_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.NodeRequest.FromString,
+                    response_serializer=nodeagent_dot_v1_dot_coordinator__pb2.NodeStatus.SerializeToString,
+            ),
+            'ForgetNode': grpc.unary_unary_rpc_method_handler(
+                    servicer.ForgetNode,
+                    request_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.NodeRequest.FromString,
+                    response_serializer=nodeagent_dot_v1_dot_coordinator__pb2.ForgetNodeResponse.SerializeToString,
+            ),
+            'Backup': grpc.unary_stream_rpc_method_handler(
+                    servicer.Backup,
+                    request_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.BackupRequest.FromString,
+                    response_serializer=nodeagent_dot_v1_dot_coordinator__pb2.BackupResponse.SerializeToString,
+            ),
             'ListVenvs': grpc.unary_stream_rpc_method_handler(
                     servicer.ListVenvs,
                     request_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.ListRequest.FromString,
+                    response_serializer=nodeagent_dot_v1_dot_coordinator__pb2.VenvStatus.SerializeToString,
+            ),
+            'PruneVenvs': grpc.unary_stream_rpc_method_handler(
+                    servicer.PruneVenvs,
+                    request_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.PruneVenvsRequest.FromString,
                     response_serializer=nodeagent_dot_v1_dot_coordinator__pb2.VenvStatus.SerializeToString,
             ),
             'PrefetchVenvs': grpc.unary_stream_rpc_method_handler(
@@ -538,6 +639,33 @@ class Coordinator:
             _registered_method=True)
 
     @staticmethod
+    def UpdateJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nodeagent.v1.Coordinator/UpdateJob',
+            nodeagent_dot_v1_dot_coordinator__pb2.UpdateJobRequest.SerializeToString,
+            nodeagent_dot_v1_dot_job__pb2.JobStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def ListJobs(request,
             target,
             options=(),
@@ -673,6 +801,114 @@ class Coordinator:
             _registered_method=True)
 
     @staticmethod
+    def DrainNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nodeagent.v1.Coordinator/DrainNode',
+            nodeagent_dot_v1_dot_coordinator__pb2.DrainNodeRequest.SerializeToString,
+            nodeagent_dot_v1_dot_coordinator__pb2.NodeStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResumeNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nodeagent.v1.Coordinator/ResumeNode',
+            nodeagent_dot_v1_dot_coordinator__pb2.NodeRequest.SerializeToString,
+            nodeagent_dot_v1_dot_coordinator__pb2.NodeStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ForgetNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nodeagent.v1.Coordinator/ForgetNode',
+            nodeagent_dot_v1_dot_coordinator__pb2.NodeRequest.SerializeToString,
+            nodeagent_dot_v1_dot_coordinator__pb2.ForgetNodeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Backup(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/nodeagent.v1.Coordinator/Backup',
+            nodeagent_dot_v1_dot_coordinator__pb2.BackupRequest.SerializeToString,
+            nodeagent_dot_v1_dot_coordinator__pb2.BackupResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def ListVenvs(request,
             target,
             options=(),
@@ -688,6 +924,33 @@ class Coordinator:
             target,
             '/nodeagent.v1.Coordinator/ListVenvs',
             nodeagent_dot_v1_dot_coordinator__pb2.ListRequest.SerializeToString,
+            nodeagent_dot_v1_dot_coordinator__pb2.VenvStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PruneVenvs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/nodeagent.v1.Coordinator/PruneVenvs',
+            nodeagent_dot_v1_dot_coordinator__pb2.PruneVenvsRequest.SerializeToString,
             nodeagent_dot_v1_dot_coordinator__pb2.VenvStatus.FromString,
             options,
             channel_credentials,

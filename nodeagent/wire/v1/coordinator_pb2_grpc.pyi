@@ -48,7 +48,8 @@ class CoordinatorStub:
     WatchJob: _grpc.UnaryStreamMultiCallable[_coordinator_pb2.JobRequest, _job_pb2.JobStatus]
     """The status now, then after each change, until the job has ended. A slow reader skips to the latest."""
     CancelJob: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.JobRequest, _job_pb2.JobStatus]
-    """Does nothing to a job that is already stopping, or has ended."""
+    """Does nothing to a job that is already stopping for good, or has ended."""
+    UpdateJob: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.UpdateJobRequest, _job_pb2.JobStatus]
     ListJobs: _grpc.UnaryStreamMultiCallable[_coordinator_pb2.ListJobsRequest, _job_pb2.JobStatus]
     """In order of submission."""
     ReadLogs: _grpc.UnaryStreamMultiCallable[_coordinator_pb2.ReadLogsRequest, _job_pb2.LogChunk]
@@ -57,8 +58,18 @@ class CoordinatorStub:
     """One tar archive from each node that has the path, one after another."""
     ListNodes: _grpc.UnaryStreamMultiCallable[_coordinator_pb2.ListRequest, _coordinator_pb2.NodeStatus]
     ListGpus: _grpc.UnaryStreamMultiCallable[_coordinator_pb2.ListRequest, _coordinator_pb2.GpuStatus]
+    DrainNode: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.DrainNodeRequest, _coordinator_pb2.NodeStatus]
+    """Keeps new work off a node, or off one GPU."""
+    ResumeNode: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.NodeRequest, _coordinator_pb2.NodeStatus]
+    """Ends a drain, and clears quarantines: all of the node's, or one GPU's."""
+    ForgetNode: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.NodeRequest, _coordinator_pb2.ForgetNodeResponse]
+    """Declares an unreachable node dead, and takes it off the list until it connects again."""
+    Backup: _grpc.UnaryStreamMultiCallable[_coordinator_pb2.BackupRequest, _coordinator_pb2.BackupResponse]
+    """A copy of the database as it is now. It holds the secrets of the jobs that have not ended."""
     ListVenvs: _grpc.UnaryStreamMultiCallable[_coordinator_pb2.ListRequest, _coordinator_pb2.VenvStatus]
     """From the nodes that are connected."""
+    PruneVenvs: _grpc.UnaryStreamMultiCallable[_coordinator_pb2.PruneVenvsRequest, _coordinator_pb2.VenvStatus]
+    """Evicts the venvs that no job is using from the nodes that are connected, and lists those."""
     PrefetchVenvs: _grpc.UnaryStreamMultiCallable[_coordinator_pb2.PrefetchVenvsRequest, _coordinator_pb2.PrefetchStatus]
     """Builds venvs for as long as the call lasts. It gives each venv's status on each node, and then every change."""
     GetRayCluster: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.JobRequest, _coordinator_pb2.GetRayClusterResponse]
@@ -79,7 +90,8 @@ class CoordinatorAsyncStub(CoordinatorStub):
     WatchJob: _aio.UnaryStreamMultiCallable[_coordinator_pb2.JobRequest, _job_pb2.JobStatus]  # type: ignore[assignment]
     """The status now, then after each change, until the job has ended. A slow reader skips to the latest."""
     CancelJob: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.JobRequest, _job_pb2.JobStatus]  # type: ignore[assignment]
-    """Does nothing to a job that is already stopping, or has ended."""
+    """Does nothing to a job that is already stopping for good, or has ended."""
+    UpdateJob: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.UpdateJobRequest, _job_pb2.JobStatus]  # type: ignore[assignment]
     ListJobs: _aio.UnaryStreamMultiCallable[_coordinator_pb2.ListJobsRequest, _job_pb2.JobStatus]  # type: ignore[assignment]
     """In order of submission."""
     ReadLogs: _aio.UnaryStreamMultiCallable[_coordinator_pb2.ReadLogsRequest, _job_pb2.LogChunk]  # type: ignore[assignment]
@@ -88,8 +100,18 @@ class CoordinatorAsyncStub(CoordinatorStub):
     """One tar archive from each node that has the path, one after another."""
     ListNodes: _aio.UnaryStreamMultiCallable[_coordinator_pb2.ListRequest, _coordinator_pb2.NodeStatus]  # type: ignore[assignment]
     ListGpus: _aio.UnaryStreamMultiCallable[_coordinator_pb2.ListRequest, _coordinator_pb2.GpuStatus]  # type: ignore[assignment]
+    DrainNode: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.DrainNodeRequest, _coordinator_pb2.NodeStatus]  # type: ignore[assignment]
+    """Keeps new work off a node, or off one GPU."""
+    ResumeNode: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.NodeRequest, _coordinator_pb2.NodeStatus]  # type: ignore[assignment]
+    """Ends a drain, and clears quarantines: all of the node's, or one GPU's."""
+    ForgetNode: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.NodeRequest, _coordinator_pb2.ForgetNodeResponse]  # type: ignore[assignment]
+    """Declares an unreachable node dead, and takes it off the list until it connects again."""
+    Backup: _aio.UnaryStreamMultiCallable[_coordinator_pb2.BackupRequest, _coordinator_pb2.BackupResponse]  # type: ignore[assignment]
+    """A copy of the database as it is now. It holds the secrets of the jobs that have not ended."""
     ListVenvs: _aio.UnaryStreamMultiCallable[_coordinator_pb2.ListRequest, _coordinator_pb2.VenvStatus]  # type: ignore[assignment]
     """From the nodes that are connected."""
+    PruneVenvs: _aio.UnaryStreamMultiCallable[_coordinator_pb2.PruneVenvsRequest, _coordinator_pb2.VenvStatus]  # type: ignore[assignment]
+    """Evicts the venvs that no job is using from the nodes that are connected, and lists those."""
     PrefetchVenvs: _aio.UnaryStreamMultiCallable[_coordinator_pb2.PrefetchVenvsRequest, _coordinator_pb2.PrefetchStatus]  # type: ignore[assignment]
     """Builds venvs for as long as the call lasts. It gives each venv's status on each node, and then every change."""
     GetRayCluster: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.JobRequest, _coordinator_pb2.GetRayClusterResponse]  # type: ignore[assignment]
@@ -155,7 +177,14 @@ class CoordinatorServicer(metaclass=_abc_1.ABCMeta):
         request: _coordinator_pb2.JobRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_job_pb2.JobStatus, _abc.Awaitable[_job_pb2.JobStatus]]:
-        """Does nothing to a job that is already stopping, or has ended."""
+        """Does nothing to a job that is already stopping for good, or has ended."""
+
+    @_abc_1.abstractmethod
+    def UpdateJob(
+        self,
+        request: _coordinator_pb2.UpdateJobRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_job_pb2.JobStatus, _abc.Awaitable[_job_pb2.JobStatus]]: ...
 
     @_abc_1.abstractmethod
     def ListJobs(
@@ -196,12 +225,52 @@ class CoordinatorServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_coordinator_pb2.GpuStatus], _abc.AsyncIterator[_coordinator_pb2.GpuStatus]]: ...
 
     @_abc_1.abstractmethod
+    def DrainNode(
+        self,
+        request: _coordinator_pb2.DrainNodeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_coordinator_pb2.NodeStatus, _abc.Awaitable[_coordinator_pb2.NodeStatus]]:
+        """Keeps new work off a node, or off one GPU."""
+
+    @_abc_1.abstractmethod
+    def ResumeNode(
+        self,
+        request: _coordinator_pb2.NodeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_coordinator_pb2.NodeStatus, _abc.Awaitable[_coordinator_pb2.NodeStatus]]:
+        """Ends a drain, and clears quarantines: all of the node's, or one GPU's."""
+
+    @_abc_1.abstractmethod
+    def ForgetNode(
+        self,
+        request: _coordinator_pb2.NodeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_coordinator_pb2.ForgetNodeResponse, _abc.Awaitable[_coordinator_pb2.ForgetNodeResponse]]:
+        """Declares an unreachable node dead, and takes it off the list until it connects again."""
+
+    @_abc_1.abstractmethod
+    def Backup(
+        self,
+        request: _coordinator_pb2.BackupRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_coordinator_pb2.BackupResponse], _abc.AsyncIterator[_coordinator_pb2.BackupResponse]]:
+        """A copy of the database as it is now. It holds the secrets of the jobs that have not ended."""
+
+    @_abc_1.abstractmethod
     def ListVenvs(
         self,
         request: _coordinator_pb2.ListRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_coordinator_pb2.VenvStatus], _abc.AsyncIterator[_coordinator_pb2.VenvStatus]]:
         """From the nodes that are connected."""
+
+    @_abc_1.abstractmethod
+    def PruneVenvs(
+        self,
+        request: _coordinator_pb2.PruneVenvsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_coordinator_pb2.VenvStatus], _abc.AsyncIterator[_coordinator_pb2.VenvStatus]]:
+        """Evicts the venvs that no job is using from the nodes that are connected, and lists those."""
 
     @_abc_1.abstractmethod
     def PrefetchVenvs(

@@ -349,6 +349,32 @@ class LastingCluster(_message.Message):
 Global___LastingCluster: _TypeAlias = LastingCluster  # noqa: Y015
 
 @_typing.final
+class WarningSignal(_message.Message):
+    """Tells the workers that their time limit is near."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    BEFORE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Such as "USR1"."""
+    before: _builtins.float
+    """Seconds ahead of the limit."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        before: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["before", b"before", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WarningSignal: _TypeAlias = WarningSignal  # noqa: Y015
+
+@_typing.final
 class JobSpec(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -382,6 +408,12 @@ class JobSpec(_message.Message):
     GRACE_FIELD_NUMBER: _builtins.int
     GROUP_VENVS_FIELD_NUMBER: _builtins.int
     CLUSTER_FIELD_NUMBER: _builtins.int
+    TIME_LIMIT_FIELD_NUMBER: _builtins.int
+    WARNING_FIELD_NUMBER: _builtins.int
+    RETRIES_FIELD_NUMBER: _builtins.int
+    FAULT_RETRIES_FIELD_NUMBER: _builtins.int
+    LEASE_FIELD_NUMBER: _builtins.int
+    STALL_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     ray: _builtins.bool
     """Run the command once, as the driver of a private Ray cluster made of the bundles."""
@@ -389,6 +421,15 @@ class JobSpec(_message.Message):
     """A folder, relative to the code's root, that leads to the output folder."""
     grace: _builtins.float
     """Seconds between SIGTERM and SIGKILL."""
+    time_limit: _builtins.float
+    """Seconds for each attempt, from the start of its workers."""
+    retries: _builtins.int
+    """After failures of its own, and after those of a node or a GPU."""
+    fault_retries: _builtins.int
+    lease: _builtins.float
+    """Seconds without the coordinator after which an attempt stops by itself."""
+    stall: _builtins.float
+    """Seconds without progress after which an attempt is stopped."""
     @_builtins.property
     def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___GroupSpec]:
         """Exactly one."""
@@ -405,6 +446,8 @@ class JobSpec(_message.Message):
 
     @_builtins.property
     def cluster(self) -> Global___LastingCluster: ...
+    @_builtins.property
+    def warning(self) -> Global___WarningSignal: ...
     def __init__(
         self,
         *,
@@ -418,14 +461,33 @@ class JobSpec(_message.Message):
         grace: _builtins.float = ...,
         group_venvs: _abc.Iterable[Global___VenvSpec] | None = ...,
         cluster: Global___LastingCluster | None = ...,
+        time_limit: _builtins.float | None = ...,
+        warning: Global___WarningSignal | None = ...,
+        retries: _builtins.int = ...,
+        fault_retries: _builtins.int = ...,
+        lease: _builtins.float | None = ...,
+        stall: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_output", b"_output", "cluster", b"cluster", "code", b"code", "output", b"output", "setup", b"setup"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_lease", b"_lease", "_output", b"_output", "_stall", b"_stall", "_time_limit", b"_time_limit", "cluster", b"cluster", "code", b"code", "lease", b"lease", "output", b"output", "setup", b"setup", "stall", b"stall", "time_limit", b"time_limit", "warning", b"warning"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_output", b"_output", "cluster", b"cluster", "code", b"code", "env", b"env", "grace", b"grace", "group_venvs", b"group_venvs", "groups", b"groups", "name", b"name", "output", b"output", "ray", b"ray", "setup", b"setup"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lease", b"_lease", "_output", b"_output", "_stall", b"_stall", "_time_limit", b"_time_limit", "cluster", b"cluster", "code", b"code", "env", b"env", "fault_retries", b"fault_retries", "grace", b"grace", "group_venvs", b"group_venvs", "groups", b"groups", "lease", b"lease", "name", b"name", "output", b"output", "ray", b"ray", "retries", b"retries", "setup", b"setup", "stall", b"stall", "time_limit", b"time_limit", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__lease: _TypeAlias = _typing.Literal["lease"]  # noqa: Y015
+    _WhichOneofArgType__lease: _TypeAlias = _typing.Literal["_lease", b"_lease"]  # noqa: Y015
     _WhichOneofReturnType__output: _TypeAlias = _typing.Literal["output"]  # noqa: Y015
     _WhichOneofArgType__output: _TypeAlias = _typing.Literal["_output", b"_output"]  # noqa: Y015
+    _WhichOneofReturnType__stall: _TypeAlias = _typing.Literal["stall"]  # noqa: Y015
+    _WhichOneofArgType__stall: _TypeAlias = _typing.Literal["_stall", b"_stall"]  # noqa: Y015
+    _WhichOneofReturnType__time_limit: _TypeAlias = _typing.Literal["time_limit"]  # noqa: Y015
+    _WhichOneofArgType__time_limit: _TypeAlias = _typing.Literal["_time_limit", b"_time_limit"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__lease) -> _WhichOneofReturnType__lease | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__output) -> _WhichOneofReturnType__output | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__stall) -> _WhichOneofReturnType__stall | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__time_limit) -> _WhichOneofReturnType__time_limit | None: ...
 
 Global___JobSpec: _TypeAlias = JobSpec  # noqa: Y015
 
@@ -545,6 +607,8 @@ class JobNode(_message.Message):
     OUTPUT_DIR_FIELD_NUMBER: _builtins.int
     WRITTEN_FILES_FIELD_NUMBER: _builtins.int
     WRITTEN_COUNT_FIELD_NUMBER: _builtins.int
+    KEPT_UNTIL_FIELD_NUMBER: _builtins.int
+    UNREACHABLE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     progress: _builtins.str
     """What a slow step of the start is doing."""
@@ -552,6 +616,10 @@ class JobNode(_message.Message):
     """False for a cache hit."""
     output_dir: _builtins.bytes
     written_count: _builtins.int
+    kept_until: _builtins.float
+    """For those files, and the logs. Outputs are kept for good."""
+    unreachable: _builtins.bool
+    """The job may well be running there all the same."""
     @_builtins.property
     def gpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -568,21 +636,74 @@ class JobNode(_message.Message):
         output_dir: _builtins.bytes | None = ...,
         written_files: _abc.Iterable[_builtins.bytes] | None = ...,
         written_count: _builtins.int = ...,
+        kept_until: _builtins.float | None = ...,
+        unreachable: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_output_dir", b"_output_dir", "_progress", b"_progress", "output_dir", b"output_dir", "progress", b"progress"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_kept_until", b"_kept_until", "_output_dir", b"_output_dir", "_progress", b"_progress", "kept_until", b"kept_until", "output_dir", b"output_dir", "progress", b"progress"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_output_dir", b"_output_dir", "_progress", b"_progress", "gpus", b"gpus", "name", b"name", "output_dir", b"output_dir", "progress", b"progress", "venv_built", b"venv_built", "written_count", b"written_count", "written_files", b"written_files"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_kept_until", b"_kept_until", "_output_dir", b"_output_dir", "_progress", b"_progress", "gpus", b"gpus", "kept_until", b"kept_until", "name", b"name", "output_dir", b"output_dir", "progress", b"progress", "unreachable", b"unreachable", "venv_built", b"venv_built", "written_count", b"written_count", "written_files", b"written_files"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__kept_until: _TypeAlias = _typing.Literal["kept_until"]  # noqa: Y015
+    _WhichOneofArgType__kept_until: _TypeAlias = _typing.Literal["_kept_until", b"_kept_until"]  # noqa: Y015
     _WhichOneofReturnType__output_dir: _TypeAlias = _typing.Literal["output_dir"]  # noqa: Y015
     _WhichOneofArgType__output_dir: _TypeAlias = _typing.Literal["_output_dir", b"_output_dir"]  # noqa: Y015
     _WhichOneofReturnType__progress: _TypeAlias = _typing.Literal["progress"]  # noqa: Y015
     _WhichOneofArgType__progress: _TypeAlias = _typing.Literal["_progress", b"_progress"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__kept_until) -> _WhichOneofReturnType__kept_until | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__output_dir) -> _WhichOneofReturnType__output_dir | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__progress) -> _WhichOneofReturnType__progress | None: ...
 
 Global___JobNode: _TypeAlias = JobNode  # noqa: Y015
+
+@_typing.final
+class AttemptStatus(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    NODES_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    REASON_CODE_FIELD_NUMBER: _builtins.int
+    STARTED_AT_FIELD_NUMBER: _builtins.int
+    ENDED_AT_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    reason: _builtins.str
+    """Why it ended, or else what it is doing: a sentence, and the same for programs."""
+    reason_code: _builtins.str
+    started_at: _builtins.float
+    ended_at: _builtins.float
+    @_builtins.property
+    def nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def failure(self) -> Global___Failure: ...
+    def __init__(
+        self,
+        *,
+        number: _builtins.int = ...,
+        nodes: _abc.Iterable[_builtins.str] | None = ...,
+        reason: _builtins.str = ...,
+        reason_code: _builtins.str = ...,
+        started_at: _builtins.float | None = ...,
+        ended_at: _builtins.float | None = ...,
+        failure: Global___Failure | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_started_at", b"_started_at", "ended_at", b"ended_at", "failure", b"failure", "started_at", b"started_at"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_started_at", b"_started_at", "ended_at", b"ended_at", "failure", b"failure", "nodes", b"nodes", "number", b"number", "reason", b"reason", "reason_code", b"reason_code", "started_at", b"started_at"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__ended_at: _TypeAlias = _typing.Literal["ended_at"]  # noqa: Y015
+    _WhichOneofArgType__ended_at: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at"]  # noqa: Y015
+    _WhichOneofReturnType__started_at: _TypeAlias = _typing.Literal["started_at"]  # noqa: Y015
+    _WhichOneofArgType__started_at: _TypeAlias = _typing.Literal["_started_at", b"_started_at"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__ended_at) -> _WhichOneofReturnType__ended_at | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__started_at) -> _WhichOneofReturnType__started_at | None: ...
+
+Global___AttemptStatus: _TypeAlias = AttemptStatus  # noqa: Y015
 
 @_typing.final
 class JobStatus(_message.Message):
@@ -607,6 +728,8 @@ class JobStatus(_message.Message):
     FAILURE_FIELD_NUMBER: _builtins.int
     WORKERS_FIELD_NUMBER: _builtins.int
     NODES_FIELD_NUMBER: _builtins.int
+    ATTEMPTS_FIELD_NUMBER: _builtins.int
+    TIME_LIMIT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     user: _builtins.str
@@ -625,16 +748,20 @@ class JobStatus(_message.Message):
     """Whether its GPUs are made up."""
     git_commit: _builtins.str
     git_dirty: _builtins.bool
+    time_limit: _builtins.float
+    """In seconds."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     @_builtins.property
     def failure(self) -> Global___Failure: ...
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerStatus]:
-        """Empty in listings, like the nodes."""
+        """Empty in listings, like the nodes and the attempts."""
 
     @_builtins.property
     def nodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___JobNode]: ...
+    @_builtins.property
+    def attempts(self) -> _containers.RepeatedCompositeFieldContainer[Global___AttemptStatus]: ...
     def __init__(
         self,
         *,
@@ -657,10 +784,12 @@ class JobStatus(_message.Message):
         failure: Global___Failure | None = ...,
         workers: _abc.Iterable[Global___WorkerStatus] | None = ...,
         nodes: _abc.Iterable[Global___JobNode] | None = ...,
+        attempts: _abc.Iterable[Global___AttemptStatus] | None = ...,
+        time_limit: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_attempt", b"_attempt", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_git_commit", b"_git_commit", "_gpu_count", b"_gpu_count", "_started_at", b"_started_at", "attempt", b"attempt", "ended_at", b"ended_at", "exit_code", b"exit_code", "failure", b"failure", "git_commit", b"git_commit", "gpu_count", b"gpu_count", "started_at", b"started_at"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_attempt", b"_attempt", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_git_commit", b"_git_commit", "_gpu_count", b"_gpu_count", "_started_at", b"_started_at", "_time_limit", b"_time_limit", "attempt", b"attempt", "ended_at", b"ended_at", "exit_code", b"exit_code", "failure", b"failure", "git_commit", b"git_commit", "gpu_count", b"gpu_count", "started_at", b"started_at", "time_limit", b"time_limit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_attempt", b"_attempt", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_git_commit", b"_git_commit", "_gpu_count", b"_gpu_count", "_started_at", b"_started_at", "attempt", b"attempt", "command", b"command", "ended_at", b"ended_at", "exit_code", b"exit_code", "failure", b"failure", "git_commit", b"git_commit", "git_dirty", b"git_dirty", "gpu_count", b"gpu_count", "id", b"id", "name", b"name", "nodes", b"nodes", "reason", b"reason", "reason_code", b"reason_code", "simulated", b"simulated", "started_at", b"started_at", "state", b"state", "submitted_at", b"submitted_at", "user", b"user", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_attempt", b"_attempt", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_git_commit", b"_git_commit", "_gpu_count", b"_gpu_count", "_started_at", b"_started_at", "_time_limit", b"_time_limit", "attempt", b"attempt", "attempts", b"attempts", "command", b"command", "ended_at", b"ended_at", "exit_code", b"exit_code", "failure", b"failure", "git_commit", b"git_commit", "git_dirty", b"git_dirty", "gpu_count", b"gpu_count", "id", b"id", "name", b"name", "nodes", b"nodes", "reason", b"reason", "reason_code", b"reason_code", "simulated", b"simulated", "started_at", b"started_at", "state", b"state", "submitted_at", b"submitted_at", "time_limit", b"time_limit", "user", b"user", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__attempt: _TypeAlias = _typing.Literal["attempt"]  # noqa: Y015
     _WhichOneofArgType__attempt: _TypeAlias = _typing.Literal["_attempt", b"_attempt"]  # noqa: Y015
@@ -674,6 +803,8 @@ class JobStatus(_message.Message):
     _WhichOneofArgType__gpu_count: _TypeAlias = _typing.Literal["_gpu_count", b"_gpu_count"]  # noqa: Y015
     _WhichOneofReturnType__started_at: _TypeAlias = _typing.Literal["started_at"]  # noqa: Y015
     _WhichOneofArgType__started_at: _TypeAlias = _typing.Literal["_started_at", b"_started_at"]  # noqa: Y015
+    _WhichOneofReturnType__time_limit: _TypeAlias = _typing.Literal["time_limit"]  # noqa: Y015
+    _WhichOneofArgType__time_limit: _TypeAlias = _typing.Literal["_time_limit", b"_time_limit"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__attempt) -> _WhichOneofReturnType__attempt | None: ...
     @_typing.overload
@@ -686,6 +817,8 @@ class JobStatus(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__gpu_count) -> _WhichOneofReturnType__gpu_count | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__started_at) -> _WhichOneofReturnType__started_at | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__time_limit) -> _WhichOneofReturnType__time_limit | None: ...
 
 Global___JobStatus: _TypeAlias = JobStatus  # noqa: Y015
 
@@ -699,11 +832,14 @@ class LogChunk(_message.Message):
     RANK_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
+    ATTEMPT_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     rank: _builtins.int
     """Unset for the node's set-up script."""
     offset: _builtins.int
     data: _builtins.bytes
+    attempt: _builtins.int
+    """Unset is 1."""
     def __init__(
         self,
         *,
@@ -711,13 +847,19 @@ class LogChunk(_message.Message):
         rank: _builtins.int | None = ...,
         offset: _builtins.int = ...,
         data: _builtins.bytes = ...,
+        attempt: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_rank", b"_rank", "rank", b"rank"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_attempt", b"_attempt", "_rank", b"_rank", "attempt", b"attempt", "rank", b"rank"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rank", b"_rank", "data", b"data", "node", b"node", "offset", b"offset", "rank", b"rank"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_attempt", b"_attempt", "_rank", b"_rank", "attempt", b"attempt", "data", b"data", "node", b"node", "offset", b"offset", "rank", b"rank"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__attempt: _TypeAlias = _typing.Literal["attempt"]  # noqa: Y015
+    _WhichOneofArgType__attempt: _TypeAlias = _typing.Literal["_attempt", b"_attempt"]  # noqa: Y015
     _WhichOneofReturnType__rank: _TypeAlias = _typing.Literal["rank"]  # noqa: Y015
     _WhichOneofArgType__rank: _TypeAlias = _typing.Literal["_rank", b"_rank"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__attempt) -> _WhichOneofReturnType__attempt | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__rank) -> _WhichOneofReturnType__rank | None: ...
 
 Global___LogChunk: _TypeAlias = LogChunk  # noqa: Y015

@@ -1,0 +1,92 @@
+"""One try of a job on one placement. Its fields are what the database stores."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from nodeagent.model.attempt import Bundle, Goal, Phase, Report
+from nodeagent.model.status import Failure, Reason
+from nodeagent.model.units import counted
+
+
+@dataclass
+class Attempt:
+    id: str
+    number: int
+    bundles: tuple[Bundle, ...]
+    master_address: str  # The first node's.
+    simulated: bool = False
+    goal: Goal = Goal.PREPARE
+    resolution: str | None = None
+    reports: dict[str, Report] = field(default_factory=dict)  # The latest from each node.
+    launched: bool = False  # Whether the goal was ever JOIN or RUN. Until then, nothing of the job's has run.
+    written_off: tuple[str, ...] = ()  # Nodes whose end is no longer waited for.
+    stalled: bool = False
+    started_at: float | None = None
+    ended_at: float | None = None
+    reason: Reason | None = None  # Why it is stopping, or has ended.
+    failure: Failure | None = None
+
+    def __post_init__(self) -> None:
+        self.launched |= self.goal in (Goal.JOIN, Goal.RUN)
+
+    @cached_property
+    def nodes(self) -> dict[str, list[Bundle]]:
+        """In rank order."""
+        nodes: dict[str, list[Bundle]] = {}
+        for bundle in self.bundles:
+            nodes.setdefault(bundle.node, []).append(bundle)
+        return nodes
+
+    @cached_property
+    def world_size(self) -> int:
+        return sum(bundle.workers for bundle in self.bundles)
+
+    @property
+    def first(self) -> Report:
+        return self.report_of(self.bundles[0].node)
+
+    @property
+    def driver_running(self) -> bool:
+        running = self.first.phase is Phase.RUNNING and any(worker.exit_code is None for worker in self.first.workers)
+        return running and self.bundles[0].node not in self.written_off
+
+    @property
+    def exited_cleanly(self) -> bool:
+        workers = (worker for report in self.reports.values() for worker in report.workers)
+        return sum(worker.exit_code == 0 for worker in workers) == self.world_size
+
+    @property
+    def where(self) -> str:
+        gpus = counted(sum(len(bundle.gpus) for bundle in self.bundles), "simulated GPU" if self.simulated else "GPU")
+        return f"on {', '.join(self.nodes) if len(self.nodes) <= 4 else f'{len(self.nodes)} nodes'} with {gpus}"
+
+    def goal_for(self, node: str, ray: bool) -> Goal:
+        """Ray stays up under a driver that is stopping, so that its actors can still write a checkpoint."""
+        spared = ray and self.goal is Goal.STOP and node != self.bundles[0].node and self.driver_running
+        return Goal.RUN if spared and node not in self.written_off else self.goal
+
+    def report_of(self, node: str) -> Report:
+        return self.reports.get(node) or Report(self.id)
+
+    def is_news(self, node: str, report: Report) -> bool:
+        """A restarted agent knows less than we do, until its supervisor speaks."""
+        if (last := self.reports.get(node)) is None or (report.resolution and not self.resolution):
+            return True
+        return last.phase is not Phase.ENDED and report.phase >= last.phase and self._kept(node, report) != last
+
+    def record(self, node: str, report: Report) -> None:
+        self.resolution = self.resolution or report.resolution
+        self.reports[node] = self._kept(node, report)
+
+    def all_reached(self, phase: Phase) -> bool:
+        return len(self.reports) == len(self.nodes) and all(report.phase >= phase for report in self.reports.values())
+
+    def has_ended_on(self, node: str) -> bool:
+        return node in self.reports and self.reports[node].phase is Phase.ENDED
+
+    def awaited(self) -> list[str]:
+        """The nodes that may still hold something of it, less those that were written off."""
+        return [node for node in self.nodes if not self.has_ended_on(node) and node not in self.written_off]
+
+    def _kept(self, node: str, report: Report) -> Report:
+        return replace(report, workers=report.workers or self.report_of(node).workers, resolution=None, log_ends=())

@@ -6,13 +6,14 @@ import shlex
 import shutil
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.support import wheels
-from tests.support.shell import SCRIPTS
+from tests.support.shell import SCRIPTS, Shell
 
 REPO = wheels.REPO
 
@@ -37,51 +38,77 @@ def digits_home(tmp_path_factory):
     return tmp_path_factory.mktemp("digits-home")
 
 
-@pytest.fixture
-def digits(shell, digits_home):
-    shutil.copytree(REPO / "examples", shell.cwd / "examples", ignore=shutil.ignore_patterns("rl"))
-    shell.env["NODEAGENT_HOME"] = str(digits_home)
-    return shell
+def digits_shell(home, cwd):
+    shutil.copytree(REPO / "examples", cwd / "examples", ignore=shutil.ignore_patterns("rl"))
+    return closing(Shell(home, cwd))
+
+
+@pytest.fixture(scope="module")
+def first_run(closed_world, digits_home, tmp_path_factory):
+    with digits_shell(digits_home, tmp_path_factory.mktemp("digits")) as shell:
+        return shell(*readme_arguments())
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-def test_readme_command_trains_on_two_nodes_and_a_second_run_builds_nothing(digits):
-    first = digits(*readme_arguments())
-    assert accuracy(first.stdout) > 90
-    assert set(re.findall(r"shard \d: (.*)", first.stdout)) == {f"sim-{n}, GPU {gpu}" for n in "01" for gpu in "01"}
-    assert set(re.findall(r"(sim-\d): building the venv", first.stderr)) == {"sim-0", "sim-1"}
-    assert np.load(Path(re.search(r"outputs: (.*)", first.stderr)[1], "digits.npz"))["w2"].shape == (64, 10)
-
-    second = digits(*readme_arguments(), env={"NODEAGENT_UV": "/bin/false"})
-    assert accuracy(second.stdout) == accuracy(first.stdout)
-    assert not re.search(r"sim-\d: ", second.stderr)
+def test_readme_command_trains_on_two_nodes(first_run):
+    out, err = first_run.stdout, first_run.stderr
+    assert accuracy(out) > 90
+    assert set(re.findall(r"shard \d: (.*)", out)) == {f"sim-{n}, GPU {gpu}" for n in "01" for gpu in "01"}
+    assert set(re.findall(r"(sim-\d): building the venv", err)) == {"sim-0", "sim-1"}
+    assert np.load(Path(re.search(r"outputs: (.*)", err)[1], "digits.npz"))["w2"].shape == (64, 10)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
-@pytest.mark.timeout(900)
-def test_install_outside_the_checkout_runs_the_same_job(digits, tmp_path, source):
+def installed(venv):
+    """What nodeagent put into a venv, less what says where it came from."""
+    [site] = venv.glob("lib/*/site-packages")
+    files = [file for file in site.glob("nodeagent*/**/*") if file.name not in ("direct_url.json", "RECORD")]
+    return {file.relative_to(site): file.read_bytes() for file in files if file.is_file()}
+
+
+@pytest.fixture(scope="module")
+def installs(closed_world, tmp_path_factory):
+    """Two venvs, from a checkout that is gone. Only the one from git has nodeagent's dependencies."""
+    folder = tmp_path_factory.mktemp("installs")
     listed = subprocess.check_output(["git", "ls-files", "-z", "-co", "--exclude-standard"], cwd=REPO, text=True)
     for name in filter(lambda name: (REPO / name).is_file(), listed.split("\0")):
-        (tmp_path / "clone" / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(REPO / name, tmp_path / "clone" / name)
+        (folder / "clone" / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(REPO / name, folder / "clone" / name)
     env = {**os.environ, "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(wheels.WHEELS)}
 
     def run(*command):
-        subprocess.run(command, cwd=tmp_path, env=env, check=True)
+        subprocess.run(command, cwd=folder, env=env, check=True)
 
-    run(sys.executable, "-m", "venv", "venv")
-    if source == "wheel":
-        run("venv/bin/pip", "wheel", "--quiet", "--no-deps", "./clone")
-        run("venv/bin/pip", "install", "--quiet", "--no-compile", *tmp_path.glob("nodeagent-*.whl"))
-    else:
-        for arguments in (["init", "--quiet"], ["add", "."], ["commit", "--quiet", "-m", "all"]):
-            run("git", "-C", "clone", *arguments)
-        run("venv/bin/pip", "install", "--quiet", "--no-compile", f"git+{(tmp_path / 'clone').as_uri()}")
-    shutil.rmtree(tmp_path / "clone")
-    digits.program = [tmp_path / "venv/bin/nodeagent"]
-    assert accuracy(digits(*readme_arguments()).stdout) > 90
+    def install(venv, *arguments):
+        run(sys.executable, "-m", "venv", "--without-pip", venv)
+        run(sys.executable, "-m", "pip", "--python", venv, "install", "--quiet", "--no-compile", *arguments)
+
+    run(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "./clone")
+    install("from-wheel", "--no-deps", *folder.glob("nodeagent-*.whl"))
+    for arguments in (["init", "--quiet"], ["add", "."], ["commit", "--quiet", "-m", "all"]):
+        run("git", "-C", "clone", *arguments)
+    install("from-git", f"git+{(folder / 'clone').as_uri()}")
+    shutil.rmtree(folder / "clone")
+    return folder
+
+
+@pytest.mark.slow
+def test_wheel_installs_the_same_files_as_git(installs):
+    from_git = installed(installs / "from-git")
+    assert {"__init__.py", "METADATA", "entry_points.txt"} <= {file.name for file in from_git}
+    assert installed(installs / "from-wheel") == from_git
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_second_run_by_an_install_outside_the_checkout_ends_the_same_and_builds_nothing(
+    first_run, digits_home, installs, tmp_path
+):
+    with digits_shell(digits_home, tmp_path) as shell:
+        shell.program = [installs / "from-git/bin/nodeagent"]
+        second = shell(*readme_arguments(), env={"NODEAGENT_UV": "/bin/false"})
+    assert accuracy(second.stdout) == accuracy(first_run.stdout) > 90
+    assert not re.search(r"sim-\d: ", second.stderr)
 
 
 @pytest.fixture(scope="module")

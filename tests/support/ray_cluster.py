@@ -13,8 +13,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from nodeagent.raynode import QUIET_ENV, start_command
+from nodeagent.raynode import NO_METRICS_ENV, QUIET_ENV, start_command
 from tests.support.waiting import until
+
+# Ray would start a process for each CPU, most of which no test uses.
+NO_PRESTART_ENV = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,8 @@ def ray_cluster(*nodes, python=sys.executable):
     with socket.create_server(("", 0)) as first, socket.create_server(("", 0)) as second:
         port, client_port = first.getsockname()[1], second.getsockname()[1]
     cluster = RayCluster(f"127.0.0.2:{port}", secrets.token_hex(32))
-    head = ["--head", f"--port={port}", f"--ray-client-server-port={client_port}", "--include-dashboard=false"]
+    head = ["--head", f"--port={port}", f"--ray-client-server-port={client_port}"]
+    head += ["--include-dashboard=false", "--no-monitor"]
     folder = Path(tempfile.mkdtemp(prefix="ray-", dir="/tmp"))  # Short, for the sockets in it.
     with contextlib.ExitStack() as stack:
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
@@ -68,12 +72,14 @@ def _start_node(node, address, role, cluster, scratch, python):
     env = {
         **os.environ,
         **cluster.env,
+        **NO_METRICS_ENV,
+        **NO_PRESTART_ENV,
         "CUDA_VISIBLE_DEVICES": node.gpus,
         "PYTHONUNBUFFERED": "1",
-        # The CPUs are made up too, and Ray would start a process for each.
-        "RAY_enable_worker_prestart": "0",
-        "RAY_prestart_worker_first_driver": "0",
         "RAY_memory_monitor_refresh_ms": "0",
+        # Ray's own limits are too short for a host that is busy with other tests.
+        "RAY_raylet_start_wait_time_s": "180",
+        "RAY_agent_register_timeout_ms": "180000",
         **node.env,
     }
     del env["RAY_ADDRESS"]

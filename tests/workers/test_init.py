@@ -11,6 +11,7 @@ import textwrap
 import pytest
 
 from tests.support import seal, wheels
+from tests.support.ray_cluster import NO_PRESTART_ENV
 
 DRIVER = """
     import json, os, signal, sys
@@ -73,7 +74,7 @@ def alone(tmp_path, home):
     def run(scenario):
         (tmp_path / "driver.py").write_text(textwrap.dedent(DRIVER))
         env = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
-        env |= {"HOME": str(home), "PYTHONPATH": str(wheels.REPO), "RAY_TMPDIR": str(tmp_path)}
+        env |= {"HOME": str(home), "PYTHONPATH": str(wheels.REPO), "RAY_TMPDIR": str(tmp_path), **NO_PRESTART_ENV}
         script = textwrap.dedent(PRELUDE) + textwrap.dedent(scenario)
         # The end of the namespace gives a local cluster no time to remove its folder.
         with tempfile.TemporaryDirectory(prefix="", dir="/tmp") as env["TMPDIR"]:

@@ -8,6 +8,15 @@ from tests.support import seal, uv_cache, wheels
 
 pytest_plugins = ["tests.support.nvml", "tests.support.shell"]
 
+# Long files go first and short ones last, so that no worker is left to finish alone. A file goes by its longest match.
+ORDER = [
+    *("test_examples.py", "workers/test_init.py"),
+    "workers/",  # Mostly to one worker, while the others are busy with the two above: these share a Ray cluster.
+    *("ray_clusters/", "workers/test_example.py", "workers/test_jobs.py", "ray_jobs/"),
+    "",  # All the rest.
+    *("venvs/", "gpus/", "inputs/"),
+]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -17,6 +26,14 @@ def pytest_configure(config):
     if not seal.is_sealed() and not hasattr(config, "workerinput"):
         wheels.prepare()
         seal.enter(config)
+
+
+def pytest_collection_modifyitems(items):
+    def turn(item):
+        matches = filter(item.nodeid.removeprefix("tests/").startswith, ORDER)
+        return ORDER.index(max(matches, key=len))
+
+    items.sort(key=turn)
 
 
 def pytest_report_header():

@@ -1,6 +1,5 @@
 """The commands about nodes, GPUs and the coordinator."""
 
-
 import click
 
 from nodeagent.cli.common import connect, json_option, marked, print_json, print_table, say

@@ -20,6 +20,7 @@ class Attempt:
     reports: dict[str, Report] = field(default_factory=dict)  # The latest from each node.
     launched: bool = False  # Whether the goal was ever JOIN or RUN. Until then, nothing of the job's has run.
     written_off: tuple[str, ...] = ()  # Nodes whose end is no longer waited for.
+    finishing: bool = False  # A node's workers have exited within the job's `stall`, which is progress too.
     stalled: bool = False
     started_at: float | None = None
     ended_at: float | None = None

@@ -103,7 +103,12 @@ class BackoffOver:
     job_id: str
 
 
-Reminder = NodeTimedOut | LeaseRanOut | DrainDue | BackoffOver
+@dataclass(frozen=True)
+class StallDue:
+    job_id: str
+
+
+Reminder = NodeTimedOut | LeaseRanOut | DrainDue | BackoffOver | StallDue
 Event = (
     (Started | Reminder)
     | (Submitted | CancelRequested | UpdateRequested | PrefetchRequested | PrefetchWithdrawn)

@@ -78,6 +78,7 @@ class Job:
         """Draws what follows from one node's report alone."""
         self._attempt.record(node, report)
         self.held &= report.phase is Phase.ENDED and not report.workers
+        self._attempt.finishing |= report.phase is Phase.ENDED
         if any(worker.pid for worker in report.workers):
             self._mark_started(now)
         if report.failure and report.failure.code in ("state_lost", "gpu_fault"):
@@ -155,7 +156,7 @@ class Job:
     def _check_for_stall(self, stall: float) -> None:
         attempt = self._attempt
         awaited = attempt.awaited()
-        if awaited and all(attempt.reports[node].quiet for node in awaited):
+        if awaited and not attempt.finishing and all(attempt.reports[node].quiet for node in awaited):
             attempt.stalled = True
             message = f"the job stalled: no worker on any node showed progress for {format_duration(stall)}"
             hint = f"nodeagent cp {self.id}:stacks/attempt-{attempt.number} . for every rank's stack"

@@ -35,7 +35,7 @@ class Nodeagent:
 
 sys.meta_path.append(Nodeagent)
 """
-_NEXT_SITECUSTOMIZE = """
+NEXT_SITECUSTOMIZE = """
 sys.path[:] = [entry for entry in sys.path if entry != {folder!r}]
 this = sys.modules.pop("sitecustomize")
 try:
@@ -122,7 +122,7 @@ def wrap_interpreter(folder: Path, interpreter: Path) -> tuple[tuple[str, ...], 
         raise BuildError(f"the interpreter {interpreter} {state}", "install it at the same path on every node")
     site, scripts = folder / "site", folder / "bin"
     site.mkdir(parents=True)
-    (site / "sitecustomize.py").write_text(_finder() + _NEXT_SITECUSTOMIZE.format(folder=str(site)), encoding="utf-8")
+    (site / "sitecustomize.py").write_text(_finder() + NEXT_SITECUSTOMIZE.format(folder=str(site)), encoding="utf-8")
     path = [str(interpreter.parent)]
     # Beside /usr/bin/python3.12, `python` is another one or missing. A link would hide from Python that it is a venv's.
     siblings = [interpreter.with_name(name) for name in ("python", "python3")]

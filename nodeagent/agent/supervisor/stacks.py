@@ -10,7 +10,7 @@ from pathlib import Path
 
 from nodeagent.agent.supervisor import family, stack_hook, torchrun
 from nodeagent.agent.supervisor.family import Process
-from nodeagent.venvs.thin import _NEXT_SITECUSTOMIZE
+from nodeagent.venvs.thin import NEXT_SITECUSTOMIZE
 
 _MODULE = "_nodeagent_stacks"
 _PATIENCE = 2.0
@@ -21,7 +21,7 @@ _RAYS_OWN = re.compile(r"IDLE.*|DashboardAgent|RuntimeEnvAgent")
 def install_hook(scratch: Path, env: Mapping[str, str]) -> dict[str, str]:
     """Returns the variables under which any Python loads it. The job's own venv does even without them."""
     (folder := scratch / "stack-hook").mkdir()
-    start_up = f"import sys, {_MODULE}" + _NEXT_SITECUSTOMIZE.format(folder=str(folder))
+    start_up = f"import sys, {_MODULE}" + NEXT_SITECUSTOMIZE.format(folder=str(folder))
     (folder / "sitecustomize.py").write_text(start_up, encoding="utf-8")
     shutil.copyfile(stack_hook.__file__, folder / f"{_MODULE}.py")
     for site in scratch.glob("venv/lib/*/site-packages"):  # For `PYTHONPATH=. python train.py`.

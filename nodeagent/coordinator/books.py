@@ -1,0 +1,74 @@
+"""The jobs and the nodes, and what must be saved and sent when one of them changes. Part of the pure core."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from nodeagent.coordinator import events as e
+from nodeagent.coordinator import retries
+from nodeagent.coordinator.attempt import Attempt
+from nodeagent.coordinator.job import Job
+from nodeagent.coordinator.node import Node, NodeRecord
+from nodeagent.model.attempt import Goal
+from nodeagent.model.node import Observed
+
+
+class Books:
+    def __init__(self, nodes: Iterable[NodeRecord]) -> None:
+        self.nodes = {record.inventory.name: Node(record, Observed(record.inventory)) for record in nodes}
+        self.jobs: dict[str, Job] = {}  # In order of arrival. One that has ended stays until it is dropped.
+        self.effects: list[e.Effect] = []  # Of the event in hand, like the next.
+        self.reschedule = False
+
+    @contextmanager
+    def changing(self, job: Job, now: float) -> Iterator[Job]:
+        """Draws the consequences of whatever is done to the job inside."""
+        attempt, before = job.attempt, _decisions(job)
+        yield job
+        if attempt is not None:
+            job.advance(lambda name: self.nodes[name].presence, now)
+        if _decisions(job) == before:
+            return
+        self.effects += [e.SaveJob(job.id), e.Announce(job.id)]
+        self.tell(attempt.nodes if attempt else ())
+        if attempt is not None and attempt.ended_at is not None:
+            self._release(attempt)
+            self.back_off(job, now)
+
+    @contextmanager
+    def noting(self, node: Node) -> Iterator[Node]:
+        """The same for a node's record."""
+        before = node.record
+        yield node
+        if node.record != before:
+            self.effects += [e.SaveNode(node.name), e.SendDesired(node.name)]
+
+    def tell(self, nodes: Iterable[str]) -> None:
+        self.effects += map(e.SendDesired, nodes)
+
+    def back_off(self, job: Job, now: float) -> None:
+        if job.retry_at is not None:
+            self.effects.append(e.Remind(e.BackoffOver(job.id), min(job.retry_at - now, retries.MAX_BACKOFF)))
+
+    def await_stall(self, job: Job) -> None:
+        if job.spec.stall:
+            self.effects.append(e.Remind(e.StallDue(job.id), job.spec.stall))
+
+    def _release(self, attempt: Attempt) -> None:
+        self.reschedule = True
+        for name in attempt.nodes:
+            with self.noting(self.nodes[name]) as node:
+                del node.jobs[attempt.id]
+                if not attempt.has_ended_on(name):
+                    node.condemn(attempt.id)
+
+
+def _decisions(job: Job) -> object:
+    """What must be saved, and sent to the nodes, when it changes. The rest they would report again."""
+    of_job = (job.state, job.outcome, job.failure, job.spec.time_limit, job.held, job.retry_at)
+    if (attempt := job.attempt) is None:
+        return of_job
+    return of_job, attempt.goal, attempt.resolution, attempt.written_off, job.spec.ray and _sparing(attempt)
+
+
+def _sparing(attempt: Attempt) -> bool:
+    return attempt.goal is Goal.STOP and attempt.driver_running

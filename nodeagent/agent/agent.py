@@ -49,6 +49,8 @@ class Agent:
     ) -> None:
         self.core = core
         self.sample = GpuSample()
+        self.sampled_at = time.monotonic()  # When the GPUs were last read or, until they are, when we started.
+        self.connected = False
         self.listeners: set[Callable[[NodeEvent], None]] = set()
         self._config, self._node, self._gpu_file, self._sampler = config, node, gpu_file, sampler
         self._children, self._supervisors, self._uplink, self._lifetime = children, supervisors, uplink, lifetime
@@ -67,6 +69,8 @@ class Agent:
         self.sample = sample
         self._gpu_file.catch_up()
         self._handle(events.Sampled(sample))
+        if not self.core.inventory.problem:
+            self.sampled_at = time.monotonic()
         folders = (self._node.state_dir, self._node.cache_dir)
         self._handle(events.DiskChecked(shortage(folders, self._config.min_free_disk)))
         self._probe_locks()
@@ -133,12 +137,11 @@ class Agent:
     async def _stay_connected(self) -> None:
         backoff, ever_connected, complaint = Backoff(), False, ""
         while True:
-            connected = False
             self._handle(events.Dialled(os.urandom(8).hex()))
             try:
                 async for message in self._uplink.messages(self._observed, lambda: self.core.heartbeat):
-                    if not connected:
-                        backoff, connected, ever_connected, complaint = Backoff(), True, True, ""
+                    if not self.connected:
+                        backoff, self.connected, ever_connected, complaint = Backoff(), True, True, ""
                         self._emit(NodeEvent(time.time(), "connected", "to the coordinator"))
                         self._lifetime.ready()
                     if isinstance(message, Desired):
@@ -152,6 +155,7 @@ class Agent:
                 if error.message != complaint:
                     complaint = error.message
                     self._emit(NodeEvent(time.time(), "disconnected", f"{complaint}; jobs run on"))
+            self.connected = False
             await backoff.wait()
 
     def _observed(self) -> Observed:

@@ -44,6 +44,11 @@ class Core:
     def live_attempts(self) -> set[str]:
         return {attempt_id for attempt_id, attempt in self._attempts.items() if attempt.live}
 
+    def holders(self) -> dict[str, Report]:
+        """By UUID: the attempt that holds each GPU."""
+        started = (attempt for attempt in self._attempts.values() if attempt.live and not attempt.waiting)
+        return {uuid: attempt.report for attempt in started for uuid in attempt.report.gpu_uuids}
+
     def handle(self, event: e.Event, now: float) -> list[e.Effect]:
         effects = self._dispatch(event, now)
         before, self.inventory = self.inventory, self._take_inventory()
@@ -123,7 +128,7 @@ class Core:
         if launch is None:
             lost = Failure(self.inventory.name, "the agent has no record of the attempt", "state_lost")
             return self._end(attempt, now, None if order.goal is Goal.STOP else lost)
-        attempt.report = replace(report, gpu_uuids=tuple(launch.gpus), job_id=launch.job_id)
+        attempt.report = replace(report, gpu_uuids=tuple(launch.gpus), job_id=launch.job_id, user=launch.user)
         what = "a prefetch for" if launch.is_prefetch else f"attempt {launch.attempt} of job"
         event = NodeEvent(now, "preparing", f"{what} {launch.job_id}", order.attempt_id)
         return [e.FetchCode(order.attempt_id, launch), e.Emit(event)]
@@ -205,8 +210,7 @@ class Core:
         return replace(report, failure=failure)
 
     def _held(self) -> set[str]:
-        started = (attempt for attempt in self._attempts.values() if attempt.live and not attempt.waiting)
-        return {uuid for attempt in started for uuid in attempt.report.gpu_uuids}
+        return set(self.holders())
 
     def _take_inventory(self) -> Inventory:
         return replace(self._ledger.inventory(self._held()), locked=self._locked, low_disk=self._low_disk)

@@ -47,6 +47,7 @@ def order_for(job: Job, node: Node, settings: FleetSettings, secrets: Mapping[st
         output_root=settings.output_root,
         secrets=secrets,
         ray_token=job.ray_token,
+        user=job.user,
     )
     return Order(attempt.id, attempt.goal, None if job.held else launch, attempt.resolution)
 

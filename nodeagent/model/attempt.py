@@ -66,6 +66,7 @@ class Launch:
     output_root: str | None = None
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
     ray_token: str = field(default="", repr=False)
+    user: str = ""  # Who submitted the job.
 
     @property
     def is_prefetch(self) -> bool:
@@ -139,3 +140,4 @@ class Report:
     unkillable: str | None = None  # With ENDED: what outlived SIGKILL. The attempt's GPUs here go into quarantine.
     kept_until: float | None = None  # With ENDED: when its logs and other files may be removed from the node.
     log_ends: tuple[LogEnd, ...] = ()
+    user: str = ""  # Who submitted the job, for the metrics of an agent that adopts the attempt.

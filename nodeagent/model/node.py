@@ -26,6 +26,7 @@ class Inventory:
     xids: tuple[XidCount, ...] = ()
     low_disk: str | None = None  # Where space is short. The node then takes no new work.
     sampled_at: float | None = None  # With a `problem`: when the GPUs were last read.
+    metrics_address: str | None = None  # Where the agent serves /metrics, as ADDRESS:PORT.
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,8 @@ def supervise(listener_fd: int, snapshot_fd: int | None = None) -> None:
     except ValueError:
         return  # The agent died while it wrote. The next one sees that nothing has begun.
     (assignment.record / BEGUN_FILE).touch()
-    report = Report(assignment.attempt_id, gpu_uuids=tuple(assignment.launch.gpus), job_id=assignment.launch.job_id)
+    launch = assignment.launch
+    report = Report(assignment.attempt_id, gpu_uuids=tuple(launch.gpus), job_id=launch.job_id, user=launch.user)
     leases = Leases()  # Opened before the fork, so that either process alone keeps the GPUs locked.
     guard_gone, guard_alive = os.pipe()
     family.adopt_orphans()

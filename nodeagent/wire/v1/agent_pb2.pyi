@@ -332,6 +332,7 @@ class Inventory(_message.Message):
     XIDS_FIELD_NUMBER: _builtins.int
     LOW_DISK_FIELD_NUMBER: _builtins.int
     SAMPLED_AT_FIELD_NUMBER: _builtins.int
+    METRICS_ADDRESS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     address: _builtins.str
     """Where other nodes' workers reach this node's."""
@@ -347,6 +348,8 @@ class Inventory(_message.Message):
     """Where space is short. The node then takes no new work."""
     sampled_at: _builtins.float
     """With a `problem`: when the GPUs were last read."""
+    metrics_address: _builtins.str
+    """Where the agent serves /metrics, as ADDRESS:PORT."""
     @_builtins.property
     def gpus(self) -> _containers.RepeatedCompositeFieldContainer[Global___Gpu]:
         """Only those that this agent manages."""
@@ -386,15 +389,18 @@ class Inventory(_message.Message):
         xids: _abc.Iterable[Global___XidCount] | None = ...,
         low_disk: _builtins.str | None = ...,
         sampled_at: _builtins.float | None = ...,
+        metrics_address: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_driver_version", b"_driver_version", "_low_disk", b"_low_disk", "_problem", b"_problem", "_sampled_at", b"_sampled_at", "_warning", b"_warning", "driver_version", b"driver_version", "low_disk", b"low_disk", "problem", b"problem", "sampled_at", b"sampled_at", "warning", b"warning"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_driver_version", b"_driver_version", "_low_disk", b"_low_disk", "_metrics_address", b"_metrics_address", "_problem", b"_problem", "_sampled_at", b"_sampled_at", "_warning", b"_warning", "driver_version", b"driver_version", "low_disk", b"low_disk", "metrics_address", b"metrics_address", "problem", b"problem", "sampled_at", b"sampled_at", "warning", b"warning"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_driver_version", b"_driver_version", "_low_disk", b"_low_disk", "_problem", b"_problem", "_sampled_at", b"_sampled_at", "_warning", b"_warning", "address", b"address", "driver_version", b"driver_version", "faults", b"faults", "foreign", b"foreign", "gpus", b"gpus", "locked", b"locked", "low_disk", b"low_disk", "memory_bytes", b"memory_bytes", "millicpus", b"millicpus", "missing", b"missing", "name", b"name", "problem", b"problem", "sampled_at", b"sampled_at", "simulated", b"simulated", "warning", b"warning", "xids", b"xids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_driver_version", b"_driver_version", "_low_disk", b"_low_disk", "_metrics_address", b"_metrics_address", "_problem", b"_problem", "_sampled_at", b"_sampled_at", "_warning", b"_warning", "address", b"address", "driver_version", b"driver_version", "faults", b"faults", "foreign", b"foreign", "gpus", b"gpus", "locked", b"locked", "low_disk", b"low_disk", "memory_bytes", b"memory_bytes", "metrics_address", b"metrics_address", "millicpus", b"millicpus", "missing", b"missing", "name", b"name", "problem", b"problem", "sampled_at", b"sampled_at", "simulated", b"simulated", "warning", b"warning", "xids", b"xids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__driver_version: _TypeAlias = _typing.Literal["driver_version"]  # noqa: Y015
     _WhichOneofArgType__driver_version: _TypeAlias = _typing.Literal["_driver_version", b"_driver_version"]  # noqa: Y015
     _WhichOneofReturnType__low_disk: _TypeAlias = _typing.Literal["low_disk"]  # noqa: Y015
     _WhichOneofArgType__low_disk: _TypeAlias = _typing.Literal["_low_disk", b"_low_disk"]  # noqa: Y015
+    _WhichOneofReturnType__metrics_address: _TypeAlias = _typing.Literal["metrics_address"]  # noqa: Y015
+    _WhichOneofArgType__metrics_address: _TypeAlias = _typing.Literal["_metrics_address", b"_metrics_address"]  # noqa: Y015
     _WhichOneofReturnType__problem: _TypeAlias = _typing.Literal["problem"]  # noqa: Y015
     _WhichOneofArgType__problem: _TypeAlias = _typing.Literal["_problem", b"_problem"]  # noqa: Y015
     _WhichOneofReturnType__sampled_at: _TypeAlias = _typing.Literal["sampled_at"]  # noqa: Y015
@@ -405,6 +411,8 @@ class Inventory(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__driver_version) -> _WhichOneofReturnType__driver_version | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__low_disk) -> _WhichOneofReturnType__low_disk | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__metrics_address) -> _WhichOneofReturnType__metrics_address | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__problem) -> _WhichOneofReturnType__problem | None: ...
     @_typing.overload

@@ -339,6 +339,7 @@ class Launch(_message.Message):
     OUTPUT_ROOT_FIELD_NUMBER: _builtins.int
     SECRETS_FIELD_NUMBER: _builtins.int
     RAY_TOKEN_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     attempt: _builtins.int
     bundle_count: _builtins.int
@@ -347,6 +348,8 @@ class Launch(_message.Message):
     world_size: _builtins.int
     output_root: _builtins.bytes
     ray_token: _builtins.str
+    user: _builtins.str
+    """Who submitted the job."""
     @_builtins.property
     def spec(self) -> _job_pb2.JobSpec: ...
     @_builtins.property
@@ -371,10 +374,11 @@ class Launch(_message.Message):
         output_root: _builtins.bytes | None = ...,
         secrets: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
         ray_token: _builtins.str = ...,
+        user: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_output_root", b"_output_root", "output_root", b"output_root", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_output_root", b"_output_root", "attempt", b"attempt", "bundle_count", b"bundle_count", "bundles", b"bundles", "fleet_env", b"fleet_env", "job_id", b"job_id", "node_count", b"node_count", "output_root", b"output_root", "ray_token", b"ray_token", "secrets", b"secrets", "spec", b"spec", "world_size", b"world_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_output_root", b"_output_root", "attempt", b"attempt", "bundle_count", b"bundle_count", "bundles", b"bundles", "fleet_env", b"fleet_env", "job_id", b"job_id", "node_count", b"node_count", "output_root", b"output_root", "ray_token", b"ray_token", "secrets", b"secrets", "spec", b"spec", "user", b"user", "world_size", b"world_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__output_root: _TypeAlias = _typing.Literal["output_root"]  # noqa: Y015
     _WhichOneofArgType__output_root: _TypeAlias = _typing.Literal["_output_root", b"_output_root"]  # noqa: Y015
@@ -537,6 +541,7 @@ class Report(_message.Message):
     UNKILLABLE_FIELD_NUMBER: _builtins.int
     KEPT_UNTIL_FIELD_NUMBER: _builtins.int
     LOG_ENDS_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
     attempt_id: _builtins.str
     phase: Global___Phase.ValueType
     progress: _builtins.str
@@ -562,6 +567,8 @@ class Report(_message.Message):
     """With ENDED: what outlived SIGKILL. The attempt's GPUs here go into quarantine."""
     kept_until: _builtins.float
     """With ENDED: when its logs and other files may be removed from the node."""
+    user: _builtins.str
+    """Who submitted the job."""
     @_builtins.property
     def gpu_uuids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -597,10 +604,11 @@ class Report(_message.Message):
         unkillable: _builtins.str | None = ...,
         kept_until: _builtins.float | None = ...,
         log_ends: _abc.Iterable[Global___LogEnd] | None = ...,
+        user: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_dashboard_port", b"_dashboard_port", "_declined", b"_declined", "_kept_until", b"_kept_until", "_output_dir", b"_output_dir", "_port", b"_port", "_progress", b"_progress", "_resolution", b"_resolution", "_unkillable", b"_unkillable", "_versions", b"_versions", "dashboard_port", b"dashboard_port", "declined", b"declined", "failure", b"failure", "kept_until", b"kept_until", "output_dir", b"output_dir", "port", b"port", "progress", b"progress", "resolution", b"resolution", "unkillable", b"unkillable", "versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dashboard_port", b"_dashboard_port", "_declined", b"_declined", "_kept_until", b"_kept_until", "_output_dir", b"_output_dir", "_port", b"_port", "_progress", b"_progress", "_resolution", b"_resolution", "_unkillable", b"_unkillable", "_versions", b"_versions", "attempt_id", b"attempt_id", "dashboard_port", b"dashboard_port", "declined", b"declined", "failure", b"failure", "gpu_uuids", b"gpu_uuids", "job_id", b"job_id", "kept_until", b"kept_until", "log_ends", b"log_ends", "output_dir", b"output_dir", "phase", b"phase", "port", b"port", "progress", b"progress", "quiet", b"quiet", "resolution", b"resolution", "unkillable", b"unkillable", "venv_built", b"venv_built", "versions", b"versions", "workers", b"workers", "written_count", b"written_count", "written_files", b"written_files"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dashboard_port", b"_dashboard_port", "_declined", b"_declined", "_kept_until", b"_kept_until", "_output_dir", b"_output_dir", "_port", b"_port", "_progress", b"_progress", "_resolution", b"_resolution", "_unkillable", b"_unkillable", "_versions", b"_versions", "attempt_id", b"attempt_id", "dashboard_port", b"dashboard_port", "declined", b"declined", "failure", b"failure", "gpu_uuids", b"gpu_uuids", "job_id", b"job_id", "kept_until", b"kept_until", "log_ends", b"log_ends", "output_dir", b"output_dir", "phase", b"phase", "port", b"port", "progress", b"progress", "quiet", b"quiet", "resolution", b"resolution", "unkillable", b"unkillable", "user", b"user", "venv_built", b"venv_built", "versions", b"versions", "workers", b"workers", "written_count", b"written_count", "written_files", b"written_files"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__dashboard_port: _TypeAlias = _typing.Literal["dashboard_port"]  # noqa: Y015
     _WhichOneofArgType__dashboard_port: _TypeAlias = _typing.Literal["_dashboard_port", b"_dashboard_port"]  # noqa: Y015

@@ -72,6 +72,7 @@ class AgentConfig:
     # Not 127.0.0.1, which Ray would replace with the host's outside address.
     address: str = field(default="127.0.0.2", metadata=reads(loopback_ip))
     listen: str | None = field(default=None, metadata=reads(loopback_endpoint))
+    metrics_listen: str | None = field(default=None, metadata=reads(loopback_endpoint))
     coordinator: str | None = field(default=None, metadata=reads(loopback_endpoint))
     token_file: str | None = field(default=None, metadata=reads(_folder))
     cache_dir: str | None = field(default=None, metadata=reads(_folder))

@@ -19,6 +19,7 @@ class Endpoints:
     grpc: str
     agents: str | None = None  # The coordinator's port for agents.
     url: str | None = None
+    metrics: str | None = None  # A URL.
 
 
 def write_atomically(path: Path, text: str, *, durable: bool = False) -> None:

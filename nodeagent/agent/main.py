@@ -3,8 +3,11 @@
 import functools
 import logging
 import os
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
 
 from nodeagent.agent.agent import Agent
 from nodeagent.agent.assignment import NodeSettings
@@ -31,6 +34,9 @@ from nodeagent.venvs.settings import node_settings
 from nodeagent.wire.server import serve
 from nodeagent.wire.v1.agent_pb2_grpc import add_AgentServicer_to_server
 
+if TYPE_CHECKING:
+    from nodeagent.agent.http import MetricsServer
+
 log = logging.getLogger(__name__)
 
 
@@ -53,6 +59,10 @@ async def run(
         log.warning("%s", host.warning)
 
     async with AsyncExitStack() as stack:
+        metrics_server = None if lifetime.embedded else _metrics_server(config, state)
+        if metrics_server:
+            stack.callback(metrics_server.close)
+            host = replace(host, metrics_address=metrics_server.address)
         sampler = Sampler(
             simulation,
             seed=state.secret("seed"),
@@ -78,12 +88,29 @@ async def run(
         listen = config.listen or join_address(config.address, 0)
         server, address = await serve("nodeagent.v1.Agent", register, listen, state.secret("token"))
         stack.push_async_callback(server.stop, None)
-        state.publish(Endpoints(address))
+        metrics_url = None
+        if metrics_server:
+            from nodeagent.agent.metrics import scrape
+
+            await metrics_server.start(functools.partial(scrape, agent))
+            metrics_url = f"http://{metrics_server.address}/metrics"
+            log.info("serving %s", metrics_url)
+        state.publish(Endpoints(address, metrics=metrics_url))
         log.info("%s is serving on %s, with state in %s", host.name, address, state.path)
         agent.start()
         await lifetime.wait()
         if lifetime.embedded:
             await agent.stop_everything()
+
+
+def _metrics_server(config: AgentConfig, state: StateDir) -> "MetricsServer":
+    from nodeagent.agent.http import MetricsServer  # Here, as an embedded run would wait for it at every start.
+
+    last = state.endpoints()
+    if last and last.metrics and not config.metrics_listen:
+        with suppress(RefusedError):  # A scraper finds the same port after a restart, if it is still free.
+            return MetricsServer(join_address(config.address, urlsplit(last.metrics).port or 0))
+    return MetricsServer(config.metrics_listen or join_address(config.address, 0))
 
 
 def _settings(config: AgentConfig, state: StateDir, host: Inventory) -> NodeSettings:

@@ -36,7 +36,7 @@ def _overridden(config: T, flags: dict[str, Any]) -> T:
 @click.command()
 @_daemon_flags
 @click.option("--agent-listen", metavar="ADDRESS:PORT", help="Where agents connect. Loopback only.")
-@click.option("--http-listen", metavar="ADDRESS:PORT", help="Where to serve Ray's Jobs API. Loopback only.")
+@click.option("--http-listen", metavar="ADDRESS:PORT", help="For /metrics and Ray's Jobs API. Loopback only.")
 @click.option("--output-root", type=_ABSOLUTE, metavar="DIR", help="Storage that all nodes share, for jobs' outputs.")
 def coordinator(
     config: Path | None, state_dir: Path | None, ready_fd: int | None, lifeline_fd: int | None, **flags: Any
@@ -58,6 +58,7 @@ def coordinator(
 
 @click.command()
 @_daemon_flags
+@click.option("--metrics-listen", metavar="ADDRESS:PORT", help="Where to serve /metrics. Loopback only.")
 @click.option("--name", metavar="NAME", help="The node's name. By default, the host's.")
 @click.option("--address", metavar="IP", help="Where other nodes' workers reach this node's. Loopback only.")
 @click.option("--coordinator", metavar="ADDRESS:PORT", help="Its port for agents. By default, the local fleet's.")
@@ -87,9 +88,8 @@ def agent(
     simulation = None if simulate is None else Simulation.parse(simulate)
     stored = load_config(config).agent
     if coordinator_dir is not None:  # Part of a local or embedded fleet, whatever other one the config names.
-        stored = replace(
-            stored, listen=None, coordinator=None, token_file=None, gpus=None if simulation else stored.gpus
-        )
+        gpus = None if simulation else stored.gpus
+        stored = replace(stored, listen=None, metrics_listen=None, coordinator=None, token_file=None, gpus=gpus)
     settings = _overridden(stored, flags)
     local = Home.current().local_fleet
     state = StateDir(state_dir or local / "agents" / (settings.name or host_name()))

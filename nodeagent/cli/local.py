@@ -1,12 +1,16 @@
 """The commands about the local fleet."""
 
 import time
+from typing import TYPE_CHECKING
 
 import click
 
 from nodeagent.cli.common import json_option, print_json, say
 from nodeagent.errors import UnavailableError
 from nodeagent.model.units import counted
+
+if TYPE_CHECKING:
+    from nodeagent.statedir import StateDir
 
 _REJOIN_TIMEOUT = 30.0
 
@@ -38,8 +42,8 @@ def up(simulate: str | None, as_json: bool) -> None:
         endpoints = coordinator.endpoints()
         print_json(
             {
-                "coordinator": {"pid": coordinator.owner(), "url": endpoints and endpoints.url, "metrics": None},
-                "agents": [{"name": agent.name, "pid": agent.state.owner(), "metrics": None} for agent in agents],
+                "coordinator": {**_described(coordinator), "url": endpoints and endpoints.url},
+                "agents": [{"name": agent.name, **_described(agent.state)} for agent in agents],
             }
         )
         return
@@ -47,6 +51,11 @@ def up(simulate: str | None, as_json: bool) -> None:
     click.echo(f"the local fleet is up: {counted(len(agents), 'node')}, {found}")
     if not count and not layout.simulate:
         say("this machine has no GPU; for made-up ones: nodeagent local down; nodeagent local up --simulate 2x4")
+
+
+def _described(daemon: "StateDir") -> dict[str, object]:
+    endpoints = daemon.endpoints()
+    return {"pid": daemon.owner(), "metrics": endpoints and endpoints.metrics}
 
 
 @local.command()

@@ -8,7 +8,7 @@ from aiohttp import web
 from nodeagent.errors import NodeagentError, NotFoundError, RefusedError, UnavailableError
 from nodeagent.model.net import join_address
 
-_OPEN_PATHS = {"/healthz"}
+_OPEN_PATHS = {"/healthz", "/metrics"}
 _MAX_BODY_BYTES = 4 << 20  # For bodies that are read whole. Uploads are streamed, under a limit of their own.
 _STOP_PATIENCE = 0.1  # Seconds. A followed log lasts as long as its job, so there is no point in waiting for requests.
 _STATUSES = ((NotFoundError, 404), (RefusedError, 400), (UnavailableError, 503), (NodeagentError, 500))

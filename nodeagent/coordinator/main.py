@@ -45,11 +45,11 @@ async def run(config: CoordinatorConfig, state: StateDir, ready_fd: int | None, 
 
         async def serve_http(at: str) -> str:
             # Imported here, as an embedded run would wait for aiohttp at every start.
-            from nodeagent.coordinator import http
+            from nodeagent.coordinator import http, metrics
             from nodeagent.coordinator.ray_jobs.api import RayJobs
 
             ray_jobs = RayJobs(fleet, store, state.path / "ray-jobs", config.defaults, user_name())
-            server, address = await http.serve(ray_jobs.routes(), at, state.secret("token"))
+            server, address = await http.serve([*metrics.routes(fleet), *ray_jobs.routes()], at, state.secret("token"))
             stack.push_async_callback(server.cleanup)
             return f"http://{address}"
 
@@ -64,11 +64,12 @@ async def run(config: CoordinatorConfig, state: StateDir, ready_fd: int | None, 
             grpc=await _listen(users, config.listen, last.grpc),
             agents=await _listen(agents, config.agent_listen, last.agents),
             url=url,
+            metrics=url and f"{url}/metrics",
         )
         state.publish(endpoints)
         log.info("serving users on %s and agents on %s, with state in %s", endpoints.grpc, endpoints.agents, state.path)
         if url:
-            log.info("serving Ray's Jobs API on %s", url)
+            log.info("serving /metrics and Ray's Jobs API on %s", url)
         lifetime.ready()
         await lifetime.wait()
 

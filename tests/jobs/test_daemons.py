@@ -80,6 +80,7 @@ def test_run_carries_on_across_a_restart_with_every_line_once(shell, tmp_path, d
         ["coordinator", "--listen", "0.0.0.0:7000"],
         ["coordinator", "--agent-listen", "[::]:7000"],
         ["agent", "--listen", "0.0.0.0:7000"],
+        ["agent", "--metrics-listen", "0.0.0.0:7000"],
         ["agent", "--address", "0.0.0.0"],
     ],
 )

@@ -23,10 +23,8 @@ def get(url, **headers):
 
 
 class Daemon:
-    """One of those that `local up --json` lists."""
-
-    def __init__(self, listed):
-        self.pid, self.url = listed["pid"], listed["metrics"]
+    def __init__(self, pid, url):
+        self.pid, self.url = pid, url
 
     def samples(self):
         return [sample for family in text_string_to_metric_families(get(self.url)) for sample in family.samples]
@@ -41,9 +39,14 @@ class Daemon:
         return value
 
 
-def up(shell, *arguments, **options):
-    found = shell.json("local", "up", *arguments, **options)
-    return Daemon(found["coordinator"]), *map(Daemon, found["agents"])
+def up(shell, *arguments):
+    found = shell.json("local", "up", *arguments)
+    return [Daemon(each["pid"], each["metrics"]) for each in (found["coordinator"], *found["agents"])]
+
+
+@pytest.fixture(scope="module")
+def daemons(shared_fleet):
+    return up(shared_fleet)
 
 
 def uuids(shell):
@@ -51,9 +54,9 @@ def uuids(shell):
         return [gpu.uuid for gpu in client.gpus()]
 
 
-def test_names_and_labels_are_those_that_were_released(fleet):
+def test_names_and_labels_are_those_that_were_released(fleet, daemons):
     gpu, holder = {"node", "uuid", "gpu"}, {"node", "uuid", "gpu", "job_id", "user"}
-    coordinator, agent, _ = up(fleet)
+    coordinator, agent, _ = daemons
     assert {each.name.removeprefix("nodeagent_"): set(each.labels) for each in coordinator.samples()} == {
         "node_state": {"node", "state"},
         "node_gpus": {"node", "state"},
@@ -81,8 +84,8 @@ def test_names_and_labels_are_those_that_were_released(fleet):
     }
 
 
-def test_queue_and_holders_are_shown_while_they_last_and_secrets_never(fleet):
-    coordinator, agent, _ = up(fleet)
+def test_queue_and_holders_are_shown_while_they_last_and_secrets_never(fleet, daemons):
+    coordinator, agent, _ = daemons
     job = fleet.running("--nodes", 2, "--secret", "KEY", "sleep", "inf", env={"KEY": "canary"})
     assert coordinator.value("queue_oldest_wait_seconds") == 0
     queued = fleet.submit("true")
@@ -98,8 +101,8 @@ def test_queue_and_holders_are_shown_while_they_last_and_secrets_never(fleet):
     assert set(coordinator.by("state", "jobs").values()) == {0}
 
 
-def test_discovery_lists_every_agent_to_a_caller_with_the_token(fleet):
-    coordinator, *agents = up(fleet)
+def test_discovery_lists_every_agent_to_a_caller_with_the_token(fleet, daemons):
+    coordinator, *agents = daemons
     url = coordinator.url.replace("/metrics", "/discovery")
     with pytest.raises(HTTPError, match="401"):
         get(url)
@@ -110,8 +113,8 @@ def test_discovery_lists_every_agent_to_a_caller_with_the_token(fleet):
     }
 
 
-def test_silent_scrapers_neither_keep_others_out_nor_pile_up_and_wrong_requests_are_told_so(fleet):
-    _, agent, _ = up(fleet)
+def test_silent_scrapers_neither_keep_others_out_nor_pile_up_and_wrong_requests_are_told_so(daemons):
+    _, agent, _ = daemons
     address = urlsplit(agent.url).hostname, urlsplit(agent.url).port
     with ExitStack() as stack:
         oldest, *_, newest = [stack.enter_context(socket.create_connection(address, timeout=5)) for _ in range(50)]
@@ -175,7 +178,8 @@ def test_hung_driver_leaves_scrapes_answering_with_a_growing_age_and_no_old_read
 
 def test_readings_that_a_card_lacks_and_gpus_that_are_not_the_agents_are_left_out(shell, nvml):
     nvml.set(gpus=2, consumer=True)
-    _, agent = up(shell, env=nvml.env | {"CUDA_VISIBLE_DEVICES": "1"})
+    process = shell.start("agent", "--gpus", 1, "--metrics-listen", "127.0.0.9:0", env=nvml.env)
+    agent = Daemon(process.pid, next(line for line in process.stderr if "http://127.0.0.9:" in line).split()[-1])
     assert agent.by("uuid", "gpu_temperature_celsius") == {nvml.uuids[1]: 31}
     assert agent.by("uuid", "gpu_power_watts") == agent.by("uuid", "gpu_uncorrected_ecc_errors_total") == {}
 

@@ -12,6 +12,7 @@ pytest_plugins = ["tests.support.nvml", "tests.support.shell"]
 ORDER = [
     *("test_examples.py", "workers/test_init.py"),
     "workers/",  # Mostly to one worker, while the others are busy with the two above: these share a Ray cluster.
+    *("faults/test_chaos.py", "faults/test_partitions.py"),
     *("ray_clusters/", "workers/test_example.py", "workers/test_jobs.py", "ray_jobs/"),
     "",  # All the rest.
     *("venvs/", "gpus/", "inputs/"),

@@ -98,7 +98,7 @@ class Core:
         if stale or desired.session not in ("", self._session):
             return []
         self._latest = (desired.epoch, desired.version)
-        self._ledger.clear(desired.cleared)
+        self._ledger.clear(desired.cleared, now)
         effects = [effect for order in desired.orders for effect in self._obey(order, now)]
         if desired.heartbeat != self.heartbeat:
             self.heartbeat = desired.heartbeat

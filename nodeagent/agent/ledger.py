@@ -89,12 +89,7 @@ class Ledger:
         self._gpus |= {gpu.uuid: gpu for gpu in sample.gpus if gpu.uuid in self._allowed}
         for uuid in sorted(missing):
             self._suspect(uuid, _LOST, now)
-        for reading in (each for each in sample.readings if each.uuid in self._gpus):
-            count = reading.uncorrected_ecc_errors
-            if count is not None and count < self._accepted.get(reading.uuid, 0):  # The driver was reloaded.
-                del self._accepted[reading.uuid]
-            if verdict := judge_reading(reading, self._accepted.get(reading.uuid, 0)):
-                self._suspect(reading.uuid, verdict, now)
+        self._judge_readings(now)
 
     def take_xid(self, xid: Xid, now: float) -> None:
         self._xids[xid.uuid, xid.code] += 1
@@ -107,8 +102,8 @@ class Ledger:
         if last is None or (last.reason != verdict.reason and verdict.fatal >= last.fatal):
             self._faults[uuid] = GpuFault(f"{uuid}@{now:.6f}", uuid, verdict.reason, verdict.fatal)
 
-    def clear(self, fault_ids: Container[str]) -> None:
-        """A GPU that is still missing is taken off the list."""
+    def clear(self, fault_ids: Container[str], now: float) -> None:
+        """A GPU that is still missing is taken off the list. One that still reads as faulty gets a new fault."""
         errors = {reading.uuid: reading.uncorrected_ecc_errors for reading in self._sample.readings}
         for uuid in [uuid for uuid, fault in self._faults.items() if fault.id in fault_ids]:
             del self._faults[uuid]
@@ -116,12 +111,21 @@ class Ledger:
                 self._accepted[uuid] = count
             if self._sampled_at is not None and all(gpu.uuid != uuid for gpu in self._sample.gpus):
                 self._gpus.pop(uuid, None)
+        self._judge_readings(now)
 
     def worst_fault(self, uuids: Container[str]) -> tuple[Gpu, GpuFault] | None:
         found = [
             (gpu, self._faults[uuid]) for uuid, gpu in self._gpus.items() if uuid in uuids and uuid in self._faults
         ]
         return max(found, key=lambda each: each[1].fatal, default=None)
+
+    def _judge_readings(self, now: float) -> None:
+        for reading in (each for each in self._sample.readings if each.uuid in self._gpus):
+            count = reading.uncorrected_ecc_errors
+            if count is not None and count < self._accepted.get(reading.uuid, 0):  # The driver was reloaded.
+                del self._accepted[reading.uuid]
+            if verdict := judge_reading(reading, self._accepted.get(reading.uuid, 0)):
+                self._suspect(reading.uuid, verdict, now)
 
     def _suspect(self, uuid: str, verdict: Verdict, now: float) -> None:
         """For a condition that lasts. An Xid that came first has said more about it."""

@@ -18,7 +18,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 
 def say(sentence: str) -> None:
     with suppress(OSError):  # A closed terminal is no reason to stop what we are doing.
-        click.echo(sentence, err=True)
+        click.echo(printable(sentence), err=True)
 
 
 def connect() -> "Client":

@@ -2,8 +2,8 @@
 
 import click
 
-from nodeagent.cli.common import connect, json_option, marked, print_json, print_table, say
-from nodeagent.model.units import counted, format_size
+from nodeagent.cli.common import connect, json_option, marked, one_line, print_json, print_table, say
+from nodeagent.model.units import format_size
 
 _target = click.argument("target", metavar="NODE[:GPU]")
 
@@ -60,9 +60,16 @@ def drain(target: str, reason: str | None, deadline: str | None) -> None:
 @click.command()
 @_target
 def resume(target: str) -> None:
-    """End the drains and quarantines of a node, or of one GPU."""
-    node = connect().resume(target)
-    say(f"{node.name} is {node.state}, with {node.free_gpus} of {counted(node.gpus, 'GPU')} free")
+    """End a node's drain or, if it has none, its GPUs' drains and quarantines; or those of one GPU."""
+    client = connect()
+    before = client.gpus()
+    node = client.resume(target)
+    after = {gpu.uuid: gpu.reason for gpu in client.gpus()}
+    for gpu in before:
+        if gpu.node == node.name and gpu.reason and gpu.state != "foreign":
+            change = "is still out of service" if after.get(gpu.uuid) == gpu.reason else "is resumed; it had been out"
+            say(one_line(f"GPU {gpu.index} {change}: {gpu.reason}"))
+    say(f"{node.name} is {node.state}")
 
 
 @click.command()
@@ -70,7 +77,8 @@ def resume(target: str) -> None:
 def forget(node: str) -> None:
     """Declare an unreachable node dead.
 
-    Its jobs fail, or are retried elsewhere. Should it return, what is left of them there is stopped.
+    Its jobs fail, or are retried elsewhere; one with --lease still waits for that to run out.
+    Should it return, what is left of them there is stopped.
     """
     connect().forget(node)
     say(f"{node} is forgotten")

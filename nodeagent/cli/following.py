@@ -19,7 +19,7 @@ def follow(client: "Client", job: "JobStatus", cancel_on: Sequence[signal.Signal
     """Returns the code to exit with. `keep_in` is a folder for copies of the logs."""
     canceller = _Canceller(client, job, cancel_on)
     try:
-        chunks = noting_retries(client, job, client.logs(job, follow=True))
+        chunks = client.logs(job, follow=True)  # From its first attempt, however soon that ends.
         job = await_start(client, job)
         chunks = _keeping(chunks, keep_in) if keep_in else chunks
         try:
@@ -57,18 +57,6 @@ def await_start(client: "Client", job: "JobStatus") -> "JobStatus":
         if status.started_at is not None and (status.state != "preparing" or len(status.attempts) > 1):
             break
     return status
-
-
-def noting_retries(client: "Client", job: "JobStatus", chunks: Iterator["LogChunk"]) -> Iterator["LogChunk"]:
-    """Says why an attempt ended, before the next one's output."""
-    number = job.attempt or 1
-    for chunk in chunks:
-        if chunk.attempt > number:
-            for ended in client.status(job).attempts[number - 1 : chunk.attempt - 1]:
-                say(one_line(f"job {job.id}: attempt {ended.number} ended: {ended.reason}"))
-            number = chunk.attempt
-            say(f"job {job.id}: attempt {number}")
-        yield chunk
 
 
 def show_logs(chunks: Iterable["LogChunk"], *, plain: bool) -> None:

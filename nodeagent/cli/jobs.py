@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from nodeagent.cli.common import complete_job, connect, json_option, marked, print_json, print_table, say
-from nodeagent.cli.following import await_start, noting_retries, show_logs
+from nodeagent.cli.following import await_start, show_logs
 from nodeagent.errors import NotFoundError, RefusedError
 from nodeagent.model.units import format_duration
 
@@ -74,8 +74,6 @@ def logs(job: str, group: str | None, rank: int | None, follow: bool, attempt: i
     if attempt and attempt > max(len(found.attempts), 1):
         raise NotFoundError(f"job {found.id} has no attempt {attempt}; it has had {len(found.attempts)}")
     chunks = client.logs(found, group=group, rank=rank, follow=follow, attempt=attempt)
-    if follow and attempt is None:
-        chunks = noting_retries(client, found, chunks)
     if found.started_at is None and not found.state.ended:
         if follow:
             found = await_start(client, found)
@@ -95,6 +93,8 @@ def update(job: str, limit: str | None, release: bool) -> None:
     found = connect().update(job, time=limit, release=release)
     allowed = f", with a time limit of {format_duration(found.time_limit)}" if found.time_limit else ""
     say(f"job {found.id} is {found.state}{allowed}")
+    if limit and (away := [node.name for node in found.nodes if node.unreachable]):
+        say(f"warning: the old limit holds on {', '.join(away[:4])} for as long as that is unreachable")
 
 
 @click.command()

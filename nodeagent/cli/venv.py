@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from nodeagent.cli.common import connect, json_option, marked, one_line, print_json, print_table, printable, say
+from nodeagent.cli.common import connect, json_option, marked, one_line, print_json, print_table, say
 from nodeagent.cli.flags import given, some_job_flags
 from nodeagent.errors import RefusedError
 from nodeagent.model.units import format_duration, format_size
@@ -100,7 +100,7 @@ def prefetch(
         _tell(status)
     failures = {status.reason or "": status for status in results.values() if status.state == "failed"}
     for reason, status in failures.items():  # Each cause once, however many nodes met it.
-        say(printable(f"error: on {status.node}, for {status.venv}: {reason}"))
+        say(f"error: on {status.node}, for {status.venv}: {reason}")
     if as_json:
         print_json(list(results.values()))
     else:

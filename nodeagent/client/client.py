@@ -103,7 +103,7 @@ class Client:
 
         With `follow`, until that attempt has ended or, if none is named, on through its retries.
         """
-        from nodeagent.client.logs import read_logs
+        from nodeagent.client.logs import await_retry, read_logs
 
         status = self.status(job) if isinstance(job, str) else job
         request = pb.ReadLogsRequest(
@@ -118,7 +118,7 @@ class Client:
                 yield from read_logs(self._connection, request)
             except UnavailableError as error:
                 incomplete = error
-            if not any((later.attempt or 0) > number for later in self.watch(status)):
+            if not await_retry(self.watch(status), number, self._progress):
                 break
             if incomplete:
                 self._progress(f"the logs of attempt {number} are incomplete: {incomplete.message}")
@@ -164,7 +164,7 @@ class Client:
         return status
 
     def resume(self, target: str) -> NodeStatus:
-        """Ends the drains and quarantines of "NODE" or "NODE:GPU"."""
+        """Ends the drain of "NODE" or, if it has none, its GPUs' drains and quarantines; or those of "NODE:GPU"."""
         status: NodeStatus = _result(self._connection.call("ResumeNode", lambda: pb.NodeRequest(**_target(target))))
         return status
 

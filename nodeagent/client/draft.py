@@ -75,7 +75,7 @@ def draft(
         retries=options.retries,
         fault_retries=options.fault_budget,
         lease=options.lease,
-        stall=options.stall,
+        stall=None if cluster else options.stall,  # A cluster has no workers to show progress.
     )
     secrets = _secrets(options.secret) | (_head_token() if spec.outside_head else {})
     validate(spec, secrets)

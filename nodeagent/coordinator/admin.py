@@ -28,6 +28,8 @@ def update(fleet: Fleet, name: str, time_limit: float | None, release: bool) -> 
         raise RefusedError(f"job {job.id} has already run out of time, and is stopping")
     if release and job.held and job.attempt:
         raise RefusedError(f"job {job.id} is not in the queue: its nodes have yet to say what became of it")
+    if release and (strays := fleet.core.strays_of(job.id)):
+        raise RefusedError(f"job {job.id} is running on {strays[0][0].name}, where it started after the backup")
     fleet.command(events.UpdateRequested(job.id, time_limit, release))
     return job
 

@@ -22,6 +22,7 @@ class Attempt:
     written_off: tuple[str, ...] = ()  # Nodes whose end is no longer waited for.
     finishing: bool = False  # A node's workers have exited within the job's `stall`, which is progress too.
     stalled: bool = False
+    restored: bool = False  # It comes from a backup, so its nodes may know a later time limit than we do.
     started_at: float | None = None
     ended_at: float | None = None
     reason: Reason | None = None  # Why it is stopping, or has ended.
@@ -87,7 +88,8 @@ class Attempt:
 
     def awaited(self) -> list[str]:
         """The nodes that may still hold something of it, less those that were written off."""
-        return [node for node in self.nodes if not self.has_ended_on(node) and node not in self.written_off]
+        written_off = set(self.written_off)
+        return [node for node in self.nodes if not self.has_ended_on(node) and node not in written_off]
 
     def _kept(self, node: str, report: Report) -> Report:
         return replace(report, workers=report.workers or self.report_of(node).workers, resolution=None, log_ends=())

@@ -22,7 +22,7 @@ class Books:
     @contextmanager
     def changing(self, job: Job, now: float) -> Iterator[Job]:
         """Draws the consequences of whatever is done to the job inside."""
-        attempt, before = job.attempt, _decisions(job)
+        attempt, before = None if job.state.ended else job.attempt, _decisions(job)
         yield job
         if attempt is not None:
             job.advance(lambda name: self.nodes[name].presence, now)
@@ -67,7 +67,7 @@ def _decisions(job: Job) -> object:
     of_job = (job.state, job.outcome, job.failure, job.spec.time_limit, job.held, job.retry_at)
     if (attempt := job.attempt) is None:
         return of_job
-    return of_job, attempt.goal, attempt.resolution, attempt.written_off, job.spec.ray and _sparing(attempt)
+    return of_job, attempt.goal, attempt.resolution, attempt.restored, job.spec.ray and _sparing(attempt)
 
 
 def _sparing(attempt: Attempt) -> bool:

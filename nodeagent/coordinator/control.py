@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from nodeagent.coordinator.events import NodeConnected, NodeDisconnected, NodeObserved
 from nodeagent.coordinator.fleet import Fleet
 from nodeagent.coordinator.gate import check_newcomer
-from nodeagent.model.node import Observed, Piece
+from nodeagent.model.node import Desired, Observed, Piece
 from nodeagent.wire.convert import from_wire, to_wire
 from nodeagent.wire.server import Context
 from nodeagent.wire.v1 import control_pb2 as pb
@@ -31,9 +31,13 @@ class ControlService(ControlServicer):
         fleet.handle(NodeConnected(first))
         log.info("%s connected, with %d GPUs", node, len(first.inventory.gpus))
 
+        sent: Desired | None = None
+
         async def listen() -> None:
             async for message in requests:
                 fleet.handle(NodeObserved(from_wire(Observed, message)))
+                if fleet.unsaved and sent and sent.heartbeat:
+                    link.send_desired()
 
         listener = asyncio.create_task(listen())
         listener.add_done_callback(lambda _: link.outbox.put_nowait(None))
@@ -50,7 +54,11 @@ class ControlService(ControlServicer):
                     continue
                 link.desired_queued = False
                 if fleet.unsaved is None:
-                    yield pb.AttachResponse(desired=to_wire(pb.Desired, fleet.core.desired(node)))
+                    sent = fleet.core.desired(node)
+                elif sent:
+                    sent = fleet.core.renewal(node, sent)
+                if sent:
+                    yield pb.AttachResponse(desired=to_wire(pb.Desired, sent))
         finally:
             listener.cancel()
             if not link.hung_up:

@@ -10,14 +10,19 @@ from nodeagent.coordinator.attempt import Attempt
 from nodeagent.coordinator.books import Books
 from nodeagent.coordinator.job import Job
 from nodeagent.coordinator.node import Node, NodeRecord
-from nodeagent.coordinator.orders import FleetSettings, certain_death, heartbeat_for, order_for
+from nodeagent.coordinator.orders import FleetSettings, certain_death, heartbeat_for, order_for, renewed
 from nodeagent.coordinator.prefetch import Prefetches
 from nodeagent.coordinator.watch import Watch
-from nodeagent.model.attempt import Bundle, Goal, Order, Phase
+from nodeagent.model.attempt import Bundle, Goal, Order, Phase, Report
 from nodeagent.model.node import Desired
 from nodeagent.model.status import JobState
 from nodeagent.scheduler.placement import number
 from nodeagent.scheduler.queue import BEHIND, Start, schedule
+
+_CHANGE_THE_QUEUE = (
+    *(e.Started, e.PlacementDue, e.BackoffOver, e.PrefetchRequested, e.PrefetchWithdrawn),
+    *(e.Submitted, e.CancelRequested, e.UpdateRequested, e.DrainRequested, e.ResumeRequested, e.ForgetRequested),
+)
 
 
 class Core:
@@ -42,7 +47,7 @@ class Core:
         return [node for node in self.nodes.values() if not node.record.forgotten]
 
     def handle(self, event: e.Event, now: float) -> list[e.Effect]:
-        self._books.effects, self._books.reschedule = [], not isinstance(event, e.NodeObserved)
+        self._books.effects, self._books.reschedule = [], isinstance(event, _CHANGE_THE_QUEUE)
         self._dispatch(event, now)
         if self._books.reschedule:
             self._place(now)
@@ -63,6 +68,16 @@ class Core:
         session, cleared = node.observed.session, node.record.cleared
         return Desired(self._epoch, self._count(), tuple(orders), done, session, cleared, heartbeat_for(node))
 
+    def renewal(self, name: str, last: Desired) -> Desired:
+        """Says nothing new but that the leases go on, so it needs no commit."""
+        orders = tuple(renewed(order, self.nodes[name]) for order in last.orders)
+        return replace(last, version=self._count(), orders=orders)
+
+    def strays_of(self, job_id: str) -> list[tuple[Node, Report]]:
+        """Where the job is running in an attempt that this database has no record of."""
+        found = ((node, report) for node in self.members for report in node.strangers() if report.job_id == job_id)
+        return [(node, report) for node, report in found if report.gpu_uuids or report.workers]
+
     def _dispatch(self, event: e.Event, now: float) -> None:
         match event:
             case e.Started():
@@ -75,10 +90,12 @@ class Core:
             case e.CancelRequested(job_id, user):
                 with self._books.changing(self.jobs[job_id], now) as job:
                     job.cancel(user, now)
+                for node, stray in self.strays_of(job_id) if job.held else ():
+                    with self._books.noting(node):
+                        node.condemn(stray.attempt_id)
             case e.UpdateRequested(job_id, time_limit, release):
                 with self._books.changing(self.jobs[job_id], now) as job:
-                    job.spec = replace(job.spec, time_limit=time_limit or job.spec.time_limit)
-                    job.held &= not release
+                    job.update(time_limit, release)
             case e.BackoffOver(job_id) if job_id in self.jobs:
                 with self._books.changing(self.jobs[job_id], now) as job:
                     job.retry_at = None

@@ -108,7 +108,12 @@ class StallDue:
     job_id: str
 
 
-Reminder = NodeTimedOut | LeaseRanOut | DrainDue | BackoffOver | StallDue
+@dataclass(frozen=True)
+class PlacementDue:
+    """One pass serves all the nodes whose room has changed meanwhile."""
+
+
+Reminder = PlacementDue | NodeTimedOut | LeaseRanOut | DrainDue | BackoffOver | StallDue
 Event = (
     (Started | Reminder)
     | (Submitted | CancelRequested | UpdateRequested | PrefetchRequested | PrefetchWithdrawn)

@@ -41,7 +41,7 @@ class Fleet:
         self.links = Links()
         self.snapshots = snapshots
         self.store = store
-        self.unsaved: str | None = None  # Why the core is ahead of the disk. No node hears from it meanwhile.
+        self.unsaved: str | None = None  # Why the core is ahead of the disk. No node hears anything new meanwhile.
         self._min_free_disk, self._crash = min_free_disk, crash
         self._pending: dict[events.Effect, None] = {}  # Those that wait for a commit, in order.
         self._reminders: dict[events.Reminder, asyncio.TimerHandle] = {}
@@ -123,6 +123,10 @@ class Fleet:
     def job(self, name: str) -> Job:
         """By id, or else the latest of that name."""
         job = self.core.jobs.get(name) or self.store.job_by_id(name) or self.store.job_by_name(name)
+        if job is None and (strays := self.core.strays_of(name)):
+            node = strays[0][0].name
+            message = f"job {name} is running on {node}, but this coordinator's database has no record of it"
+            raise NotFoundError(message, hint=f"nodeagent drain {node}:GPU --deadline 0s, to stop it")
         if job is None:
             raise NotFoundError(f"there is no job {name[:140]!r}", hint="nodeagent jobs --all")
         return self.core.jobs.get(job.id, job)
@@ -170,6 +174,8 @@ class Fleet:
             log.info("the database can be written again")
             effects += map(events.SendDesired, self.links.connected)
         self.unsaved, self._pending = None, {}
+        for record in (record for record in nodes if record.leftovers):
+            log.info("%s is to stop what is left of %s", record.inventory.name, ", ".join(record.leftovers))
         for job in jobs:
             log.info("job %s [%s] %s", job.id, job.state, job.reason.text.partition("\n")[0])
             if job.state.ended:

@@ -70,6 +70,13 @@ class Job:
         if self.attempt is None:
             self._end(now)
 
+    def update(self, time_limit: float | None, release: bool) -> None:
+        self.held &= not release
+        if time_limit:
+            self.spec = replace(self.spec, time_limit=time_limit)
+            if self.attempt:
+                self.attempt.restored = False
+
     def fail_in_queue(self, failure: Failure, now: float) -> None:
         self._fail(failure)
         self._end(now)
@@ -77,11 +84,12 @@ class Job:
     def observe(self, node: str, report: Report, now: float) -> None:
         """Draws what follows from one node's report alone."""
         self._attempt.record(node, report)
-        self.held &= report.phase is Phase.ENDED and not report.workers
         self._attempt.finishing |= report.phase is Phase.ENDED
         if any(worker.pid for worker in report.workers):
             self._mark_started(now)
-        if report.failure and report.failure.code in ("state_lost", "gpu_fault"):
+        if report.failure and report.failure.code == "state_lost" and self.held:
+            self.interrupt(replace(report.failure, message="it ended after the backup was made; its result is unknown"))
+        elif report.failure and report.failure.code in ("state_lost", "gpu_fault"):
             self.interrupt(report.failure)
         elif report.failure:
             self._blame(report.failure)
@@ -100,7 +108,7 @@ class Job:
     def write_off(self, fault: Failure) -> None:
         """Gives up on the fault's node. What is left there is stopped when it returns."""
         attempt = self._attempt
-        if fault.node in attempt.awaited():
+        if not attempt.has_ended_on(fault.node) and fault.node not in attempt.written_off:
             attempt.written_off += (fault.node,)
             if self.failure is None or self.failure.node != fault.node:
                 self.interrupt(fault)
@@ -116,7 +124,8 @@ class Job:
             self._move_on(all(presence(node) is Presence.CONNECTED for node in awaited), now)
         if self.outcome is None:
             return
-        if gone and len(gone) == len(awaited) and self._can_do_without_word():
+        headless = self.spec.ray and attempt.bundles[0].node in gone  # The others are being kept up for it.
+        if gone and (headless or len(gone) == len(awaited)) and self._can_do_without_word():
             for node in gone:
                 self.write_off(_lost(node))
         if not attempt.awaited():

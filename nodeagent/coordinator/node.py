@@ -54,7 +54,7 @@ class Node:
             return NodeState.UNREACHABLE
         if self._drain(None):
             return NodeState.DRAINING
-        return NodeState.DEGRADED if self.inventory.problem or self.inventory.low_disk else NodeState.READY
+        return NodeState.DEGRADED if self._ailment() else NodeState.READY
 
     def observe(self, observed: Observed) -> None:
         self.observed, self.presence = observed, Presence.CONNECTED
@@ -71,6 +71,10 @@ class Node:
         self.record = replace(self.record, drains=(*others, drain))
 
     def resume(self, gpu: str | None) -> None:
+        """Whoever ends a node's drain may know nothing of its GPUs' faults, so those need a `resume` of their own."""
+        if gpu is None and self._drain(None):
+            self.record = replace(self.record, drains=tuple(drain for drain in self.record.drains if drain.gpu))
+            return
         drains = tuple(drain for drain in self.record.drains if gpu not in (None, drain.gpu))
         cleared = (fault.id for fault in self.inventory.faults if gpu in (None, fault.uuid))
         self.record = replace(self.record, drains=drains, cleared=tuple(sorted({*self.record.cleared, *cleared})))
@@ -98,17 +102,17 @@ class Node:
         return min(named, key=lambda each: each.uuid in self.inventory.missing).uuid
 
     def room(self) -> Room:
-        host, states = self.inventory, {gpu.uuid: gpu.state for gpu in self.gpus()}
-        usable = tuple(gpu for gpu in host.gpus if not gpu.unusable)
-        free = Resources(tuple(g for g in usable if states[g.uuid] is GpuState.FREE), host.millicpus, host.memory_bytes)
-        held = [bundle for _, bundle in self._bundles()]
-        total = Resources(usable, host.millicpus, host.memory_bytes)
+        host = self.inventory
         out = frozenset({*host.missing, *host.foreign, *self._quarantines()})
+        taken = out.union(host.locked, *(report.gpu_uuids for report in self.strangers()))
+        total = Resources(tuple(gpu for gpu in host.gpus if not gpu.unusable), host.millicpus, host.memory_bytes)
+        free = Resources(tuple(gpu for gpu in total.gpus if gpu.uuid not in taken), host.millicpus, host.memory_bytes)
+        held = [bundle for _, bundle in self._bundles()]
         return Room(self.name, total, free.without(held), self.state is NodeState.READY, out)
 
     def status(self, now: float) -> NodeStatus:
         host, drain = self.inventory, self._drain(None)
-        trouble = (host.problem or host.low_disk) if self.connected else "its agent is not connected"
+        trouble = self._ailment() if self.connected else "its agent is not connected"
         return NodeStatus(
             name=host.name,
             state=self.state,
@@ -149,6 +153,11 @@ class Node:
         return GpuStatus(
             self.name, gpu.index, gpu.uuid, gpu.model, gpu.memory_bytes, state, job, reason, host.simulated, xids
         )
+
+    def _ailment(self) -> str | None:
+        if not self.observed.session:
+            return "its agent is too old to enforce time limits and leases; upgrade it, which stops no job"
+        return self.inventory.problem or self.inventory.low_disk
 
     def _describe(self, stranger: Report) -> str:
         job = f"job {stranger.job_id}" if stranger.job_id else "a job"

@@ -1,11 +1,11 @@
 """What each node is told to do. Part of the pure core."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from nodeagent.coordinator.job import Job
 from nodeagent.coordinator.node import Node
-from nodeagent.model.attempt import Goal, Launch, Order
+from nodeagent.model.attempt import Goal, Launch, Order, Phase
 from nodeagent.model.spec import JobSpec
 
 _RENEWALS_PER_LEASE = 5
@@ -25,14 +25,14 @@ def order_for(job: Job, node: Node, settings: FleetSettings, secrets: Mapping[st
     attempt, spec = job.attempt, job.spec
     assert attempt is not None
     if attempt.goal is not Goal.PREPARE:
+        knows_better = attempt.restored and attempt.report_of(node.name).phase >= Phase.RUNNING
         return Order(
             attempt.id,
             attempt.goal_for(node.name, spec.ray),
             master_address=attempt.master_address,
             master_port=attempt.first.port,
-            time_limit=spec.time_limit,
-            # From a moment before we last heard of the node, so the lease ends there before it does here.
-            lease_until=node.observed.clock + spec.lease if spec.lease else None,
+            time_limit=None if knows_better else spec.time_limit,
+            lease_until=_lease_until(job, node),
             save_stacks=attempt.stalled,
         )
     launch = Launch(
@@ -52,6 +52,11 @@ def order_for(job: Job, node: Node, settings: FleetSettings, secrets: Mapping[st
     return Order(attempt.id, attempt.goal, None if job.held else launch, attempt.resolution)
 
 
+def renewed(order: Order, node: Node) -> Order:
+    job = node.jobs.get(order.attempt_id)
+    return replace(order, lease_until=_lease_until(job, node)) if job and order.lease_until else order
+
+
 def heartbeat_for(node: Node) -> float | None:
     leases = [job.spec.lease for job in node.jobs.values() if job.spec.lease]
     return min(min(leases) / _RENEWALS_PER_LEASE, _MAX_HEARTBEAT) if leases else None
@@ -60,3 +65,8 @@ def heartbeat_for(node: Node) -> float | None:
 def certain_death(spec: JobSpec) -> float | None:
     """The seconds of a node's silence after which a leased attempt cannot be running there."""
     return (spec.lease + spec.grace) * (1 + _CLOCK_DRIFT) + _LEASE_MARGIN if spec.lease else None
+
+
+def _lease_until(job: Job, node: Node) -> float | None:
+    """From a moment before we last heard of the node, so the lease ends there before it does here."""
+    return node.observed.clock + job.spec.lease if job.spec.lease else None

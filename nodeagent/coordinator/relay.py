@@ -36,7 +36,8 @@ async def read_files(
         raise NotFoundError(f"job {job.id} did not run on {only}", hint=f"--node {attempt.bundles[0].node}")
     found, absent = False, []
     for node in [only] if only else attempt.nodes:
-        query = FilesQuery(attempt.id, path, skip_outputs=found and fleet.core.settings.output_root is not None)
+        sent = found and fleet.core.settings.output_root is not None
+        query = FilesQuery(attempt.id, path, sent, attempt.report_of(node).output_dir)
         try:
             async with aclosing(fleet.links.ask(node, files=query)) as pieces:
                 async for piece in pieces:

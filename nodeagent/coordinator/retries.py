@@ -21,8 +21,8 @@ def is_fault(failure: Failure | None) -> bool:
 
 
 def explains(later: Failure, first: Failure) -> bool:
-    """Workers often die of a fault before the fault itself is known."""
-    return is_fault(later) and not is_fault(first) and first.code != _FINAL
+    """Workers often die of a fault, or of a peer's time limit, before that itself is known."""
+    return (is_fault(later) or later.code == _FINAL) and not is_fault(first) and first.code != _FINAL
 
 
 def backoff(spec: JobSpec, past: Sequence[Attempt], failure: Failure) -> float | None:

@@ -5,7 +5,7 @@ import sqlite3
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nodeagent.coordinator.events import SaveLogEnds, Submitted
@@ -175,7 +175,8 @@ class Store:
 def back_up(database: Path, copy: Path) -> None:
     """Copies a database that is in use, as of one moment. It has a connection of its own, for use in a thread.
 
-    The copy's unfinished jobs are held: by the time that it is restored, they may have run.
+    By the time that the copy is restored, its jobs may have run, and its deadlines been lifted. So the jobs are held,
+    and nothing in it stops what is running.
     """
     with closing(sqlite3.connect(database)) as live:
         live.execute("VACUUM INTO ?", (str(copy),))
@@ -183,4 +184,7 @@ def back_up(database: Path, copy: Path) -> None:
         unfinished = store.live_jobs()
         for entry in unfinished:
             entry.job.held = True
-        store.save((), unfinished)
+            if entry.job.attempt:
+                entry.job.attempt.restored = True
+        nodes = [replace(n, drains=tuple(replace(drain, deadline=None) for drain in n.drains)) for n in store.nodes()]
+        store.save(nodes, unfinished)

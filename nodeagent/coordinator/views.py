@@ -57,6 +57,8 @@ def _silent(job: Job, core: Core) -> list[str]:
 
 def _reason(job: Job, core: Core) -> Reason:
     if job.state is JobState.QUEUED and job.held:
+        if strays := core.strays_of(job.id):
+            return Reason("held", f"held: it started after the backup, and is running on {strays[0][0].name}")
         text = f"held: it was restored from a backup, and may have run since; `update {job.id} --release` starts it"
         return Reason("held", text)
     if job.retry_at is not None and (last := job.past[-1].reason):

@@ -60,6 +60,7 @@ class Watch:
             self._books.effects.append(e.SaveNode(name))
         self._on_observed(self._books.nodes[name], observed, now)
         self._review(self._books.nodes[name], now)
+        self._books.effects.append(e.Remind(e.PlacementDue(), 0))
         self._books.tell([name])
 
     def _on_observed(self, node: Node, observed: Observed, now: float) -> None:
@@ -69,7 +70,8 @@ class Watch:
             for report in observed.reports:
                 self._on_report(node, report, now)
             self._enforce_drains(node, now)
-        self._books.reschedule |= _offer(node) != before
+        if _offer(node) != before:
+            self._books.effects.append(e.Remind(e.PlacementDue(), 0))
         self._restart_leases(node)
         self._books.tell([node.name] if heartbeat_for(node) else [])
 
@@ -79,7 +81,10 @@ class Watch:
             if ended and not job.attempt.has_ended_on(node.name):
                 self._keep_log_ends(node, report)
                 self._books.await_stall(job)
-            if job.attempt.is_news(node.name, report):
+            if job.held and (report.workers or not ended):
+                with self._books.changing(job, now):
+                    job.held = False
+            if job.attempt and job.attempt.is_news(node.name, report):
                 with self._books.changing(job, now):
                     job.observe(node.name, report, now)
                 self._books.effects.append(e.Announce(job.id))
@@ -91,7 +96,7 @@ class Watch:
         elif ended and report.attempt_id in node.record.leftovers:
             self._keep_log_ends(node, report)
             node.bury(report.attempt_id)
-        elif report.phase is Phase.PREPARED:  # Nothing of it has run, and nobody is left who would start it.
+        elif report.phase in (Phase.PREPARED, Phase.JOINED):  # No worker has run, and nobody would start one.
             node.condemn(report.attempt_id)
 
     def _on_prefetch_report(self, prefetch: Prefetch, now: float) -> None:
@@ -101,11 +106,13 @@ class Watch:
         if failure and (job := self._books.jobs.get(prefetch.id)) and job.state is JobState.QUEUED:
             with self._books.changing(job, now):
                 job.fail_in_queue(failure, now)
+            self._books.reschedule = True
 
     def _disconnect(self, node: Node) -> None:
         if not node.connected:
             return
         node.presence = Presence.AWAY
+        self._books.effects.append(e.Remind(e.PlacementDue(), 0))
         self._books.effects.append(e.Remind(e.NodeTimedOut(node.name), self._timeout))
         self._books.effects += map(e.Announce, [*self._prefetches.requested, *(job.id for job in node.jobs.values())])
         for report in node.observed.reports:
@@ -131,11 +138,13 @@ class Watch:
             job.write_off(Failure(node.name, "the agent stopped answering, and the lease ran out", "lease_expired"))
 
     def _forget(self, node: Node, user: str, now: float) -> None:
+        """A lease is a promise that no admin's mistake may break, so such a job still waits for it to run out."""
         with self._books.noting(node):
             node.record = replace(node.record, forgotten=True)
-            for job in list(node.jobs.values()):
+            for job in [job for job in node.jobs.values() if not job.spec.lease]:
                 with self._books.changing(job, now):
                     job.write_off(Failure(node.name, f"the node was declared dead by {user}", "node_forgotten"))
+                self._books.effects += [e.SaveJob(job.id), e.Announce(job.id)]
 
     def _enforce_drains(self, node: Node, now: float) -> None:
         """Only on a node that can hear the stop. One that is away is dealt with when it returns."""
@@ -159,4 +168,4 @@ class Watch:
 
 def _offer(node: Node) -> object:
     """What placement depends on, besides the jobs."""
-    return node.record.inventory, node.inventory.foreign, [report.gpu_uuids for report in node.strangers()]
+    return node.state, node.record.inventory, node.inventory.foreign, [report.gpu_uuids for report in node.strangers()]

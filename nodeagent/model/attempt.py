@@ -95,7 +95,7 @@ class Order:
     resolution: str | None = None  # The versions that the first node chose, where there is no lockfile.
     master_address: str | None = None  # The first node's, with its leased port; from JOIN on.
     master_port: int | None = None
-    time_limit: float | None = None  # Seconds from the start of the workers. A later order may change it.
+    time_limit: float | None = None  # Seconds from the start of the workers. Unset leaves the limit as it is.
     lease_until: float | None = None  # From JOIN on, on the node's own clock (CLOCK_BOOTTIME).
     save_stacks: bool = False  # The job has stalled. Done once, and before any signal.
 

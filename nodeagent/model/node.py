@@ -75,6 +75,7 @@ class FilesQuery:
     attempt_id: str
     path: str
     skip_outputs: bool = False  # Another node has already sent the output folder that they share.
+    output_dir: str | None = None  # As the node reported it. It outlasts the node's record of the attempt.
 
 
 @dataclass(frozen=True)

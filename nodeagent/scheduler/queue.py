@@ -33,7 +33,11 @@ def schedule(
     `suspects` has, by job id, the nodes that a job takes only if it cannot start without them.
     """
     ready = {room.node: room for room in rooms if room.ready}
+    too_large: dict[Shape, Reason] = {}
     for job_id, shape in queue:
+        if shape in too_large:
+            yield Wait(job_id, too_large[shape])
+            continue
         avoided = (suspects or {}).get(job_id)
         elsewhere = place(shape, [room for room in ready.values() if room.node not in avoided]) if avoided else None
         if bundles := elsewhere or place(shape, ready.values()):
@@ -49,7 +53,7 @@ def schedule(
             text = f"needs {describe(shape)}, more than the ready nodes ({len(ready)} of {len(rooms)}) can hold"
             if out := sum(len(room.out) for room in ready.values()):
                 text += f" with {counted(out, 'GPU')} quarantined, missing or used outside nodeagent"
-            yield Wait(job_id, Reason("nodes_not_ready", text))
+            yield Wait(job_id, too_large.setdefault(shape, Reason("nodes_not_ready", text)))
 
 
 def _no_room(shape: Shape, rooms: Sequence[Room]) -> Reason:

@@ -12,6 +12,8 @@ from nodeagent.agent.events import (
     FetchCode,
     Forget,
     Forward,
+    Inspect,
+    Inspected,
     LocksProbed,
     Reported,
     Sampled,
@@ -21,7 +23,7 @@ from nodeagent.agent.events import (
 )
 from nodeagent.agent.ledger import GpuRecord, Ledger
 from nodeagent.model.attempt import Bundle, Goal, Launch, Order, Phase, Report, WorkerReport
-from nodeagent.model.gpu import Gpu, GpuSample
+from nodeagent.model.gpu import Gpu, GpuProcess, GpuReading, GpuSample
 from nodeagent.model.node import Desired, Inventory
 from nodeagent.model.spec import Code, GroupSpec, JobSpec, Shape
 
@@ -121,6 +123,36 @@ def test_gpu_whose_index_shifted_since_placement_is_declined(agent):
     assert agent.feed(CodeFetched("x")) == []
     assert agent.report.declined == "GPU 2 has changed since the job was placed"
     assert agent.core.inventory.missing == ("GPU-1",)
+
+
+def test_gpu_that_a_stranger_has_taken_since_placement_is_declined(agent):
+    agent.told(PREPARE)
+    agent.feed(Sampled(GpuSample(GPUS, (GpuReading("GPU-2", 30 << 30, processes=(GpuProcess(77, 30 << 30, "eve"),)),))))
+    assert agent.feed(CodeFetched("x")) == []
+    assert (agent.report.declined, list(agent.core.inventory.foreign)) == ("GPU 2 is no longer free", ["GPU-2"])
+
+
+def test_attempt_ends_only_with_a_sample_that_shows_whether_its_memory_was_released(agent):
+    agent.supervising()
+    assert agent.feed(Reported(Report("x", Phase.ENDED, ("GPU-2",)))) == [Inspect("x")]
+    agent.feed(Sampled(GpuSample(GPUS, (GpuReading("GPU-2", 30 << 30),))))
+    assert (agent.report.phase, agent.core.inventory.foreign) == (Phase.PREPARING, {})
+    agent.feed(Inspected("x"))
+    assert (agent.report.phase, list(agent.core.inventory.foreign)) == (Phase.ENDED, ["GPU-2"])
+
+
+def test_restarted_agent_takes_no_other_gpu_for_one_of_its_own_that_is_lost():
+    record = Agent({"config": "0,1"}).ledger.record
+    shifted = (GPUS[0], replace(GPUS[2], index=1), replace(GPUS[3], index=2))
+    inventory = Agent({"config": "0,1"}, record=record, gpus=shifted).core.inventory
+    assert (inventory.gpus, inventory.missing) == (GPUS[:2], ("GPU-1",))
+
+
+def test_agent_that_starts_before_the_driver_quarantines_nothing():
+    agent = Agent(record=Agent().ledger.record, gpus=())
+    assert "driver is not loaded" in agent.core.inventory.problem
+    agent.feed(Sampled(GpuSample(GPUS)))
+    assert (agent.core.inventory.problem, agent.core.inventory.faults) == (None, ())
 
 
 def test_failed_sample_keeps_the_inventory_and_says_why(agent):

@@ -10,8 +10,11 @@ from nodeagent.coordinator.events import (
     NodeConnected,
     NodeDisconnected,
     NodeObserved,
+    NodeTimedOut,
+    PlacementDue,
     SaveJob,
     SendDesired,
+    StallDue,
     Submitted,
 )
 from nodeagent.coordinator.gate import check_newcomer
@@ -45,9 +48,12 @@ class Fleet:
             self.observe(name)
 
     def observe(self, node, **inventory_changes):
-        observed = Observed(replace(inventory(node), **inventory_changes), tuple(self.reports[node].values()))
+        observed = Observed(
+            replace(inventory(node), **inventory_changes), tuple(self.reports[node].values()), "session"
+        )
         connected = node in self.core.nodes and self.core.nodes[node].connected
-        return self.core.handle((NodeObserved if connected else NodeConnected)(observed), now=1)
+        effects = self.core.handle((NodeObserved if connected else NodeConnected)(observed), now=1)
+        return effects + self.core.handle(PlacementDue(), now=1)
 
     def submit(self, nodes=2, venv=VenvSpec(), **spec):  # noqa: B008
         group = GroupSpec(("python",), Shape(nodes, spread=True, gpus=2), venv)
@@ -179,8 +185,45 @@ def test_ray_job_whose_nodes_differ_in_python_fails_with_both_versions(fleet):
 def test_silent_node_stops_nothing_and_gets_nothing_new(fleet):
     job = fleet.running(nodes=1)
     for node in NODES:
-        fleet.core.handle(NodeDisconnected(node, session=""), now=2)
+        fleet.core.handle(NodeDisconnected(node, "session"), now=2)
     assert (job.state, fleet.submit(nodes=1).reason.code) == ("running", "nodes_not_ready")
+
+
+def test_cancelled_ray_job_whose_head_is_gone_stops_on_its_other_nodes(fleet):
+    job = fleet.running(ray=True)
+    for event in (NodeDisconnected("a", "session"), CancelRequested(job.id, "me"), NodeTimedOut("a")):
+        fleet.core.handle(event, now=2)
+    assert fleet.goals() == {"a": [Goal.STOP], "b": [Goal.STOP]}
+    fleet.ends(job, "b")
+    assert (job.state, fleet.goals()["a"]) == ("cancelled", [Goal.STOP])
+
+
+def test_time_limit_is_final_even_if_a_peers_crash_is_heard_of_first(fleet):
+    job = fleet.running(retries=1)
+    fleet.ends(job, "b", code=1, failure=Failure("b", "rank 2 exited with code 1", "worker_failed", exit_code=1))
+    fleet.ends(job, "a", code=143, failure=Failure("a", "the time ran out", "time_limit", exit_code=124))
+    assert (job.state, job.exit_code) == ("failed", 124)
+
+
+def test_faults_and_a_jobs_own_failures_draw_on_separate_budgets(fleet):
+    job = fleet.running(nodes=1, retries=1, fault_retries=1)
+    fleet.ends(job, "a", code=1, failure=Failure("a", "the host rebooted", "host_rebooted"))
+    assert (job.attempt.number, list(job.attempt.nodes)) == (2, ["b"])
+    fleet.ends(job, "b", code=1, failure=Failure("b", "rank 0 exited with code 1", "worker_failed"))
+    assert (job.state, job.retry_at) == ("queued", 2)
+
+
+def test_reminder_leaves_a_job_alone_that_has_ended_and_is_yet_to_be_saved(fleet):
+    job = fleet.running(nodes=1, stall=10)
+    fleet.core.handle(CancelRequested(job.id, "me"), now=2)
+    fleet.ends(job, "a")
+    assert (fleet.core.handle(StallDue(job.id), now=3), job.state) == ([], "cancelled")
+
+
+def test_agent_that_knows_no_leases_gets_no_new_work(fleet):
+    fleet.core.handle(NodeConnected(Observed(inventory("a"))), now=2)
+    assert list(fleet.submit(nodes=1).attempt.nodes) == ["b"]
+    assert "upgrade it" in fleet.core.nodes["a"].status(now=2).reason
 
 
 def test_restarted_core_gives_the_same_orders_from_what_was_saved(fleet):

@@ -46,7 +46,7 @@ BUGS = {
     "a leased job's retry does not wait for the grace": (
         (watch, "certain_death"),
         ("spec.lease + spec.grace", "spec.lease"),
-        "beside its retry",
+        "was not dead|beside its retry",
     ),
     "an agent drops a result that was not acknowledged": (
         (AgentCore, "_on_desired"),

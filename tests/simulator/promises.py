@@ -50,7 +50,7 @@ class Promises:
                 continue
             assert number != launch.attempt, "an attempt started twice"
             earlier, later = (other, supervisor) if number < launch.attempt else (supervisor, other)
-            if earlier.alive and later.alive and earlier.host.name not in self.declared_dead:
+            if later.alive:
                 assert not (launch.spec.lease and earlier.working), "a leased attempt ran beside its retry"
         self._started[launch.job_id, launch.attempt, supervisor.host.name] = supervisor
 

@@ -157,7 +157,8 @@ class World:
     def _resume(self):
         self.promises.quarantined.clear()
         for name in self.hosts:
-            self.coordinator.handle(events.ResumeRequested(name))
+            for _ in ("its drain", "its GPUs"):
+                self.coordinator.handle(events.ResumeRequested(name))
 
     def _host(self):
         hosts = list(self.hosts.values())

@@ -15,9 +15,12 @@ _CHUNK_BYTES = 256 * 1024
 
 
 def send_files(workspace: Workspace, query: FilesQuery, send: Callable[[bytes], None]) -> None:
-    if not workspace.places.exists():
+    if workspace.places.exists():
+        places = codec.loads(Places, workspace.places.read_text())
+    elif query.output_dir:  # All but the outputs have been cleared away.
+        places = Places(query.output_dir, query.output_dir, query.output_dir)
+    else:
         raise NotFoundError("the job never got as far as having files")
-    places = codec.loads(Places, workspace.places.read_text())
     path, outputs = _find(places, query.path), Path(places.output_dir).resolve()
     if query.skip_outputs and path.is_relative_to(outputs):
         return

@@ -27,7 +27,7 @@ class TimeLimit:
         self._schedule()
 
     def set(self, limit: float | None) -> None:
-        self._limit = NEVER if limit is None else limit
+        self._limit = limit or self._limit
         self._schedule()
 
     def _schedule(self) -> None:

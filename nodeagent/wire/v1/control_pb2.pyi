@@ -407,7 +407,7 @@ class Order(_message.Message):
     """The first node's address, with its leased port; from JOIN on."""
     master_port: _builtins.int
     time_limit: _builtins.float
-    """Seconds from the start of the workers. A later order may change it."""
+    """Seconds from the start of the workers. Unset leaves the limit as it is."""
     lease_until: _builtins.float
     """From JOIN on, on the node's own clock."""
     save_stacks: _builtins.bool
@@ -713,22 +713,28 @@ class FilesQuery(_message.Message):
     ATTEMPT_ID_FIELD_NUMBER: _builtins.int
     PATH_FIELD_NUMBER: _builtins.int
     SKIP_OUTPUTS_FIELD_NUMBER: _builtins.int
+    OUTPUT_DIR_FIELD_NUMBER: _builtins.int
     attempt_id: _builtins.str
     path: _builtins.bytes
     skip_outputs: _builtins.bool
     """Another node has already sent the output folder that they share."""
+    output_dir: _builtins.bytes
+    """As the node reported it. It outlasts the node's record of the attempt."""
     def __init__(
         self,
         *,
         attempt_id: _builtins.str = ...,
         path: _builtins.bytes = ...,
         skip_outputs: _builtins.bool = ...,
+        output_dir: _builtins.bytes | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_output_dir", b"_output_dir", "output_dir", b"output_dir"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_id", b"attempt_id", "path", b"path", "skip_outputs", b"skip_outputs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_output_dir", b"_output_dir", "attempt_id", b"attempt_id", "output_dir", b"output_dir", "path", b"path", "skip_outputs", b"skip_outputs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__output_dir: _TypeAlias = _typing.Literal["output_dir"]  # noqa: Y015
+    _WhichOneofArgType__output_dir: _TypeAlias = _typing.Literal["_output_dir", b"_output_dir"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__output_dir) -> _WhichOneofReturnType__output_dir | None: ...
 
 Global___FilesQuery: _TypeAlias = FilesQuery  # noqa: Y015
 

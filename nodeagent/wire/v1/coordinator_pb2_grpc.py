@@ -250,7 +250,7 @@ class CoordinatorServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ResumeNode(self, request, context):
-        """Ends a drain, and clears quarantines: all of the node's, or one GPU's.
+        """Ends a node's drain or, if it has none, its GPUs' drains and quarantines; or those of one GPU.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

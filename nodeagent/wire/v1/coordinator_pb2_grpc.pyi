@@ -61,7 +61,7 @@ class CoordinatorStub:
     DrainNode: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.DrainNodeRequest, _coordinator_pb2.NodeStatus]
     """Keeps new work off a node, or off one GPU."""
     ResumeNode: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.NodeRequest, _coordinator_pb2.NodeStatus]
-    """Ends a drain, and clears quarantines: all of the node's, or one GPU's."""
+    """Ends a node's drain or, if it has none, its GPUs' drains and quarantines; or those of one GPU."""
     ForgetNode: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.NodeRequest, _coordinator_pb2.ForgetNodeResponse]
     """Declares an unreachable node dead, and takes it off the list until it connects again."""
     Backup: _grpc.UnaryStreamMultiCallable[_coordinator_pb2.BackupRequest, _coordinator_pb2.BackupResponse]
@@ -103,7 +103,7 @@ class CoordinatorAsyncStub(CoordinatorStub):
     DrainNode: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.DrainNodeRequest, _coordinator_pb2.NodeStatus]  # type: ignore[assignment]
     """Keeps new work off a node, or off one GPU."""
     ResumeNode: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.NodeRequest, _coordinator_pb2.NodeStatus]  # type: ignore[assignment]
-    """Ends a drain, and clears quarantines: all of the node's, or one GPU's."""
+    """Ends a node's drain or, if it has none, its GPUs' drains and quarantines; or those of one GPU."""
     ForgetNode: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.NodeRequest, _coordinator_pb2.ForgetNodeResponse]  # type: ignore[assignment]
     """Declares an unreachable node dead, and takes it off the list until it connects again."""
     Backup: _aio.UnaryStreamMultiCallable[_coordinator_pb2.BackupRequest, _coordinator_pb2.BackupResponse]  # type: ignore[assignment]
@@ -238,7 +238,7 @@ class CoordinatorServicer(metaclass=_abc_1.ABCMeta):
         request: _coordinator_pb2.NodeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_coordinator_pb2.NodeStatus, _abc.Awaitable[_coordinator_pb2.NodeStatus]]:
-        """Ends a drain, and clears quarantines: all of the node's, or one GPU's."""
+        """Ends a node's drain or, if it has none, its GPUs' drains and quarantines; or those of one GPU."""
 
     @_abc_1.abstractmethod
     def ForgetNode(

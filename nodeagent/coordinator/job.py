@@ -168,7 +168,8 @@ class Job:
         if awaited and not attempt.finishing and all(attempt.reports[node].quiet for node in awaited):
             attempt.stalled = True
             message = f"the job stalled: no worker on any node showed progress for {format_duration(stall)}"
-            hint = f"nodeagent cp {self.id}:stacks/attempt-{attempt.number} . for every rank's stack"
+            message += ", and every rank's stack was saved"
+            hint = f"nodeagent cp {self.id}:stacks/attempt-{attempt.number} ."
             self._fail(Failure(awaited[0], message, "stalled", hint=hint))
 
     def _can_do_without_word(self) -> bool:

@@ -37,6 +37,27 @@ def test_killed_coordinator_keeps_pids_queue_order_and_an_exit_code_from_the_out
     assert alive(running.workers[0].pid)
 
 
+def test_ten_thousand_lines_arrive_once_each_across_restarts_of_the_coordinator_and_then_the_agent(shell, tmp_path):
+    daemons = shell.up("--simulate", "1x1")
+    program = f"""
+import os, time
+for n in range(10_000):
+    print(n)
+    while n in (4999, 9998) and not os.path.exists(f"{tmp_path}/{{n}}"): time.sleep(0.02)
+    time.sleep(0.0002)
+"""
+    job = shell.submit("python", "-c", program)
+    follower, lines = shell.start("logs", "-f", job), []
+    for daemon, after, gate in (("coordinator", 1000, 4999), ("sim-0", 6000, 9998)):
+        lines += [follower.stdout.readline() for _ in range(after - len(lines))]
+        kill(daemons[daemon])
+        (tmp_path / str(gate)).touch()
+        shell.up()
+    expected = [f"{n}\n" for n in range(10_000)]
+    assert (lines + follower.stdout.readlines(), follower.wait()) == (expected, 0)
+    assert shell("logs", job).stdout == "".join(expected)
+
+
 def test_restored_coordinator_adopts_the_jobs_it_knows_leaves_the_others_and_runs_none_twice(shell, tmp_path):
     daemons = shell.up("--simulate", "1x2")
     known = shell.running("sleep", "inf")

@@ -52,6 +52,30 @@ def test_time_limit_is_not_retried(fleet):
     assert fleet.json("status", "late")["attempt"] == 1
 
 
+@pytest.mark.slow
+def test_ray_job_is_retried_on_a_new_cluster_which_outlives_its_driver_at_the_time_limit(fleet, minimal_ray):
+    program = """
+import os, signal, sys, time, ray
+if os.environ["NODEAGENT_ATTEMPT"] == "1":
+    sys.exit(3)
+ray.init()
+Learner = ray.remote(num_gpus=1, num_cpus=0)(type("Learner", (), {"save": lambda self: os.environ["NODEAGENT_NODE"]}))
+learners = [Learner.remote() for _ in range(2)]
+save = lambda: sorted(ray.get([each.save.remote() for each in learners]))
+save()
+signal.signal(signal.SIGTERM, lambda *_: (time.sleep(1), print("saved", save()), os._exit(0)))
+print("ready")
+time.sleep(999)
+"""
+    flags = ["--ray", "--nodes", 2, "--gpus-per-node", 1, "--retries", 2, "--time", "1h", "--interpreter", minimal_ray]
+    job = fleet.submit(*flags, "python", "-c", program)
+    fleet.wait_for_output(job, "ready")
+    with fleet.client() as client:
+        ended = client.wait(client.update(job, time=1))
+        assert [attempt.reason_code for attempt in ended.attempts] == ["worker_failed", "time_limit"]
+        assert "saved ['sim-0', 'sim-1']" in output(client, ended)
+
+
 def test_job_with_retries_is_warned_only_where_no_output_folder_is_shared(fleet, shell):
     assert "warning" not in fleet("submit", "--retries", 1, "true").stderr
     shell.start("coordinator", stderr=None)  # With no --output-root, which `local up` would give it.

@@ -1,7 +1,8 @@
 """The agent's metrics. They come from what it already knows: a scrape never waits for the driver or the disk."""
 
+import functools
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from prometheus_client import Metric
 
@@ -11,6 +12,10 @@ from nodeagent.metrics import Labels, counter, gauge, render
 from nodeagent.model.attempt import Report
 from nodeagent.model.gpu import Gpu, GpuSample
 from nodeagent.model.node import Inventory
+
+
+def scraper(agent: Agent) -> Callable[[], bytes]:
+    return functools.partial(scrape, agent)
 
 
 def scrape(agent: Agent) -> bytes:

@@ -10,9 +10,10 @@ from contextlib import aclosing, suppress
 from dataclasses import replace
 from typing import IO
 
-from nodeagent.agent import events
+from nodeagent.agent import events, health_script, shared_memory
 from nodeagent.agent.answers import answer
 from nodeagent.agent.assignment import Assignment, NodeSettings
+from nodeagent.agent.checkup import check_up
 from nodeagent.agent.children import Children
 from nodeagent.agent.core import Core
 from nodeagent.agent.disk import GpuFile, shortage
@@ -60,6 +61,9 @@ class Agent:
         self._sweep_due = asyncio.Event()
 
     def start(self) -> None:
+        if script := self._config.health_script:
+            self._handle(events.HealthChecked(health_script.PENDING))  # or a restart would open a sick node to work
+            self._lifetime.spawn(self._keep_checking_health(script))
         for attempt_id in self.core.live_attempts():
             self._lifetime.spawn(self._follow(attempt_id))
         for work in (self._keep_sampling(), self._keep_sweeping(), self._stay_connected()):
@@ -73,6 +77,7 @@ class Agent:
             self.sampled_at = time.monotonic()
         folders = (self._node.state_dir, self._node.cache_dir)
         self._handle(events.DiskChecked(shortage(folders, self._config.min_free_disk)))
+        self._handle(events.ShmChecked(shared_memory.node_warning()))
         self._probe_locks()
 
     def on_xid(self, xid: Xid) -> None:
@@ -119,6 +124,10 @@ class Agent:
     async def _keep_sampling(self) -> None:
         async for sample in self._sampler.samples():
             self.on_sample(sample)
+
+    async def _keep_checking_health(self, script: str) -> None:
+        async for complaint in health_script.verdicts(script, self._config.health_interval, self._node.name):
+            self._handle(events.HealthChecked(complaint))
 
     async def _keep_sweeping(self) -> None:
         interval = max(min(_SWEEP_INTERVAL, self._node.keep_files), 1.0)
@@ -174,6 +183,8 @@ class Agent:
 
     async def _supervise(self, attempt_id: str, launch: Launch, snapshot: IO[bytes] | None) -> None:
         node = replace(self._node, millicpus=self.core.inventory.millicpus)
+        warnings = filter(None, [node.warning, shared_memory.launch_warning(launch, node)])
+        node = replace(node, warning="; ".join(warnings) or None)
         ends_with = os.getpid() if self._lifetime.embedded or launch.is_prefetch else None
         try:
             await self._supervisors.start(Assignment(attempt_id, launch, node, ends_with), snapshot)
@@ -200,8 +211,11 @@ class Agent:
         self._probe_locks()  # Goes up with the report: a GPU that made us decline must not look free.
 
     async def _answer(self, query: Query) -> None:
-        attempt_id = query.logs.attempt_id if query.logs else ""
-        pieces = answer(self._children, Errand(query, self._node), lambda: self._ended(attempt_id))
+        if query.doctor is not None:
+            pieces = check_up(query.doctor, self._config, self._node, self.core.inventory)
+        else:
+            attempt_id = query.logs.attempt_id if query.logs else ""
+            pieces = answer(self._children, Errand(query, self._node), lambda: self._ended(attempt_id))
         async with aclosing(pieces):
             await self._uplink.answer(query.id, pieces)
 

@@ -31,6 +31,8 @@ class Core:
         self._attempts = {report.attempt_id: _Attempt(report) for report in adopted}
         self._locked: tuple[str, ...] = ()
         self._low_disk: str | None = None
+        self._low_shm: str | None = None
+        self._unhealthy: str | None = None
         self._session, self._version = "", 0
         self._latest = ("", 0)  # The epoch and version of the last desired state.
         self._saved = ledger.record
@@ -78,6 +80,10 @@ class Core:
                 self._locked = tuple(sorted(locked - self._held()))
             case e.DiskChecked(shortage):
                 self._low_disk = shortage
+            case e.ShmChecked(shortage):
+                self._low_shm = shortage
+            case e.HealthChecked(complaint):
+                self._unhealthy = complaint
             case e.CodeFetched(attempt_id):
                 return self._on_fetched(attempt_id, now)
             case e.Reported(report):
@@ -144,8 +150,8 @@ class Core:
 
     def _last_look(self, launch: Launch) -> str | None:
         host = self.inventory
-        if (host.problem or host.low_disk) and not launch.is_prefetch:
-            return host.problem or host.low_disk
+        if (trouble := _trouble(host)) and not launch.is_prefetch:
+            return trouble
         present = {gpu.uuid: gpu for gpu in host.gpus if gpu.uuid not in host.missing}
         for uuid, index in launch.gpus.items():
             if uuid not in present or present[uuid].index != index or present[uuid].unusable:
@@ -213,10 +219,17 @@ class Core:
         return set(self.holders())
 
     def _take_inventory(self) -> Inventory:
-        return replace(self._ledger.inventory(self._held()), locked=self._locked, low_disk=self._low_disk)
+        host = self._ledger.inventory(self._held())
+        warning = "; ".join(filter(None, [host.warning, self._low_shm])) or None
+        return replace(host, locked=self._locked, low_disk=self._low_disk, unhealthy=self._unhealthy, warning=warning)
+
+
+def _trouble(host: Inventory) -> str | None:
+    """Return why the node takes no new work."""
+    return host.problem or host.low_disk or host.unhealthy
 
 
 def _describe(host: Inventory) -> str:
     others = len({*host.locked, *host.foreign})
     counts = f"{len(host.gpus)} GPUs, {len(host.missing)} missing, {others} held by others"
-    return "; ".join([host.problem or host.low_disk or counts, *(f"{f.uuid}: {f.reason}" for f in host.faults)])
+    return "; ".join([_trouble(host) or counts, *(f"{f.uuid}: {f.reason}" for f in host.faults)])

@@ -39,6 +39,16 @@ class DiskChecked:
 
 
 @dataclass(frozen=True)
+class ShmChecked:
+    shortage: str | None
+
+
+@dataclass(frozen=True)
+class HealthChecked:
+    complaint: str | None  # from the admin's script
+
+
+@dataclass(frozen=True)
 class CodeFetched:
     attempt_id: str
 
@@ -70,7 +80,7 @@ class StopEverything:
 
 Event = (
     (Dialled | DesiredReceived | StopEverything)
-    | (Sampled | XidSeen | LocksProbed | DiskChecked)
+    | (Sampled | XidSeen | LocksProbed | DiskChecked | ShmChecked | HealthChecked)
     | (CodeFetched | Reported | AttemptLost | Inspected)
 )
 

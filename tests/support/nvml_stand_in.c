@@ -127,6 +127,24 @@ int nvmlDeviceGetMigMode(Device device, unsigned *current, unsigned *pending) {
     return SUCCESS;
 }
 
+int nvmlDeviceGetPersistenceMode(Device device, unsigned *mode) {
+    ENTER(SLOT);
+    *mode = !number(SLOT, "not_persistent");
+    return SUCCESS;
+}
+
+int nvmlDeviceGetCurrentClocksEventReasons(Device device, u64 *reasons) {
+    ENTER(SLOT);
+    *reasons = number(SLOT, "clock_reasons");
+    return SUCCESS;
+}
+
+int nvmlDeviceGetCurrentClocksThrottleReasons(Device device, u64 *reasons) {
+    ENTER(SLOT);
+    *reasons = number(SLOT, "clock_reasons");
+    return SUCCESS;
+}
+
 int nvmlDeviceGetMemoryInfo(Device device, Memory *memory) {
     ENTER(SLOT);
     memory->total = number(SLOT, "total");

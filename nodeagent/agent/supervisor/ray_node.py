@@ -1,6 +1,5 @@
 """This node's part of a job's private Ray cluster: its bundles' GPUs, CPUs and memory, and no more."""
 
-import os
 import re
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -8,6 +7,8 @@ from dataclasses import dataclass
 
 from nodeagent import raynode
 from nodeagent.agent.assignment import Assignment
+from nodeagent.agent.shared_memory import object_store
+from nodeagent.doctor import shm
 from nodeagent.errors import RefusedError
 
 # Ray's defaults for these are fixed, or chosen without a lock. Its workers bind port 0, which cannot collide.
@@ -28,7 +29,6 @@ _PATIENCE = {
     "RAY_raylet_start_wait_time_s": "180",
     "RAY_agent_register_timeout_ms": "180000",
 }
-_MIN_OBJECT_STORE = 80 << 20
 
 VITAL_PROCESSES = ("gcs_server", "raylet")
 
@@ -113,17 +113,19 @@ def start_command(assignment: Assignment, ray: InstalledRay, head: str, ports: S
     launch, node = assignment.launch, assignment.node
     millicpus = sum(bundle.millicpus for bundle in launch.bundles)
     memory = sum(bundle.memory_bytes for bundle in launch.bundles)
-    object_store = _object_store(memory, millicpus / node.millicpus)
+    store = object_store(launch, node, shm.free_bytes())
     flags: dict[str, object] = {
         "node-ip-address": node.address,
         "node-name": node.name,
         "num-gpus": len(launch.gpus),
         "num-cpus": max(round(millicpus / 1000), 1),
-        "memory": max(memory - object_store, memory // 2),
-        "object-store-memory": object_store,
+        "memory": max(memory - store.size, memory // 2),
+        "object-store-memory": store.size,
         "min-worker-port": 0,
         "max-worker-port": 0,
     }
+    if store.on_disk:
+        flags["plasma-directory"] = assignment.workspace.scratch
     if launch.is_head:
         flags |= dict(zip(_HEAD_PORTS + _NODE_PORTS, ports, strict=False))
         flags |= {"temp-dir": raynode.ray_temp_dir(assignment.attempt_id)}
@@ -141,11 +143,3 @@ def start_command(assignment: Assignment, ray: InstalledRay, head: str, ports: S
     patience = 10 if launch.spec.outside_head else 300
     scratch, shared = assignment.workspace.scratch, raynode.ray_temp_dir(assignment.attempt_id)
     return raynode.start_command(ray.python, scratch, role + arguments, shared=shared, patience=patience)
-
-
-def _object_store(memory: int, share: float) -> int:
-    """Ray's own 30% of memory, but within the job's share of /dev/shm, so that all jobs' stores fit together."""
-    shm = os.statvfs("/dev/shm")
-    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")  # Less than a simulated node claims.
-    limits = (0.3 * memory, 0.3 * physical * share, 0.9 * shm.f_frsize * min(shm.f_blocks * share, shm.f_bavail))
-    return max(int(min(limits)), _MIN_OBJECT_STORE)

@@ -1,29 +1,55 @@
 """The agent's metrics. They come from what it already knows: a scrape never waits for the driver or the disk."""
 
-import functools
 import time
 from collections.abc import Callable, Iterator, Mapping
 
 from prometheus_client import Metric
 
 from nodeagent.agent.agent import Agent
+from nodeagent.agent.port_watch import PortWatch
 from nodeagent.gpus.health import is_benign
-from nodeagent.metrics import Labels, counter, gauge, render
+from nodeagent.metrics import START_UP_BUCKETS, Durations, Labels, counter, gauge, render
 from nodeagent.model.attempt import Report
 from nodeagent.model.gpu import Gpu, GpuSample
-from nodeagent.model.node import Inventory
+from nodeagent.model.node import Inventory, NodeEvent
 
 
 def scraper(agent: Agent) -> Callable[[], bytes]:
-    return functools.partial(scrape, agent)
+    """Call it once, before the agent starts: it counts from then on."""
+    preparations, ports = _Preparations(agent.core.inventory.name), PortWatch()
+    agent.listeners.add(preparations.on_event)
+
+    def scrape() -> bytes:
+        host, holders = agent.core.inventory, agent.core.holders()
+        families = [*_agent(agent), preparations.durations.family(), _infiniband(host, ports)]
+        families += [*_gpus(host, holders), *_xids(host)]
+        if not host.problem:  # Or the last sample that worked would pass for the present.
+            families += [*_findings(host), *_readings(host, agent.sample, holders)]
+        return render(families)
+
+    return scrape
 
 
-def scrape(agent: Agent) -> bytes:
-    host, holders = agent.core.inventory, agent.core.holders()
-    families = [*_agent(agent), *_gpus(host, holders), *_xids(host)]
-    if not host.problem:  # Or the last sample that worked would pass for the present.
-        families += [*_findings(host), *_readings(host, agent.sample, holders)]
-    return render(families)
+class _Preparations:
+    """A gang waits for its slowest node, and these say which that is. A prefetch is never "prepared"."""
+
+    def __init__(self, node: str) -> None:
+        self.durations = Durations(
+            "nodeagent_agent_prepare_seconds",
+            "The time that this node took to get an attempt's code and venv ready.",
+            START_UP_BUCKETS,
+            [{"node": node}],
+        )
+        self._node = node
+        self._began: dict[str, float] = {}  # By attempt id.
+
+    def on_event(self, event: NodeEvent) -> None:
+        if not event.attempt_id:
+            return
+        if event.kind == "preparing":
+            self._began[event.attempt_id] = event.time
+        elif (began := self._began.pop(event.attempt_id, None)) is not None and event.kind == "prepared":
+            self.durations.observe(event.time - began, node=self._node)
 
 
 def _agent(agent: Agent) -> Iterator[Metric]:
@@ -42,6 +68,14 @@ def _agent(agent: Agent) -> Iterator[Metric]:
         "nodeagent_gpu_sample_age_seconds",
         "Time since the GPUs were last read or, if they never were, since the agent started.",
         [(node, time.monotonic() - agent.sampled_at)],
+    )
+
+
+def _infiniband(host: Inventory, watch: PortWatch) -> Metric:
+    return gauge(
+        "nodeagent_infiniband_port_active",
+        "Whether the InfiniBand or RoCE port is in the state ACTIVE.",
+        (({"node": host.name, "device": each.device, "port": str(each.port)}, each.active) for each in watch.ports()),
     )
 
 
@@ -105,6 +139,11 @@ def _readings(host: Inventory, sample: GpuSample, holders: Mapping[str, Report])
         "nodeagent_gpu_utilization_ratio",
         "The share of time in which a kernel ran, from 0 to 1.",
         ((labels, reading.utilization) for labels, reading in read),
+    )
+    yield gauge(
+        "nodeagent_gpu_allocated_idle",
+        "Whether a job holds the GPU and ran no kernel on it in the latest sample.",
+        ((labels, r.uuid in holders and r.utilization == 0) for labels, r in read if r.utilization is not None),
     )
     yield gauge(
         "nodeagent_gpu_memory_used_bytes",

@@ -8,15 +8,20 @@ from aiohttp import web
 from prometheus_client import Metric
 
 from nodeagent.coordinator.fleet import Fleet
-from nodeagent.coordinator.job import Job
 from nodeagent.coordinator.node import Node
+from nodeagent.coordinator.start_ups import StartUps, queued_at
 from nodeagent.metrics import CONTENT_TYPE, Series, gauge, render
 from nodeagent.model.status import GpuState, JobState, NodeState
 
 
 def routes(fleet: Fleet) -> list[web.RouteDef]:
+    """Call it once, at the start: it counts from then on."""
+    start_ups = StartUps(fleet.core.jobs.values())
+    fleet.on_job_saved.append(lambda job: start_ups.observe(job, time.time()))
+
     async def metrics(request: web.Request) -> web.Response:
-        return web.Response(body=render(_families(fleet, time.time())), headers={"Content-Type": CONTENT_TYPE})
+        families = [*_families(fleet, time.time()), *start_ups.families(node.name for node in fleet.core.members)]
+        return web.Response(body=render(families), headers={"Content-Type": CONTENT_TYPE})
 
     async def discovery(request: web.Request) -> web.Response:
         """An unreachable agent stays listed, so that `up` reads 0 for it. It is the same instance on any port."""
@@ -45,7 +50,7 @@ def _families(fleet: Fleet, now: float) -> Iterator[Metric]:
         "The jobs in each state that comes before their end.",
         (({"state": state}, states[state]) for state in JobState if not state.ended),
     )
-    oldest = min((_queued_at(job) for job in jobs if job.state is JobState.QUEUED), default=now)
+    oldest = min((queued_at(job) for job in jobs if job.state is JobState.QUEUED), default=now)
     yield gauge(
         "nodeagent_queue_oldest_wait_seconds",
         "The longest that a job now queued has waited, or 0 if there is none.",
@@ -61,8 +66,3 @@ def _families(fleet: Fleet, now: float) -> Iterator[Metric]:
 def _gpus_by_state(node: Node) -> Series:
     states = Counter(gpu.state for gpu in node.gpus())
     return (({"node": node.name, "state": state}, states[state]) for state in GpuState)
-
-
-def _queued_at(job: Job) -> float:
-    """The time that an earlier attempt ran for is no wait."""
-    return (job.past[-1].ended_at if job.past else None) or job.submitted_at

@@ -13,6 +13,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from nodeagent.home import user_name
+from tests.support import packages
 from tests.support.shell import kill
 from tests.support.waiting import until
 
@@ -54,6 +55,10 @@ def uuids(shell):
         return [gpu.uuid for gpu in client.gpus()]
 
 
+def histogram(name, *labels):
+    return {f"{name}_bucket": {*labels, "le"}, f"{name}_count": set(labels), f"{name}_sum": set(labels)}
+
+
 def test_names_and_labels_are_those_that_were_released(fleet, daemons):
     gpu, holder = {"node", "uuid", "gpu"}, {"node", "uuid", "gpu", "job_id", "user"}
     coordinator, agent, _ = daemons
@@ -63,8 +68,13 @@ def test_names_and_labels_are_those_that_were_released(fleet, daemons):
         "jobs": {"state"},
         "queue_oldest_wait_seconds": set(),
         "coordinator_database_writable": set(),
+        "venv_cache_lookups_total": {"node", "result"},
+        **histogram("queue_wait_seconds"),
+        **histogram("startup_phase_seconds", "phase"),
     }
-    assert {each.name.removeprefix("nodeagent_"): set(each.labels) for each in agent.samples()} == {
+    everywhere = [each for each in agent.samples() if "infiniband" not in each.name]
+    assert {each.name.removeprefix("nodeagent_"): set(each.labels) for each in everywhere} == {
+        **histogram("agent_prepare_seconds", "node"),
         "agent_connected": {"node"},
         "agent_disk_low": {"node"},
         "gpu_sample_success": {"node"},
@@ -74,6 +84,7 @@ def test_names_and_labels_are_those_that_were_released(fleet, daemons):
         "gpu_missing": gpu,
         "gpu_foreign": gpu,
         "gpu_allocated": holder,
+        "gpu_allocated_idle": holder,
         "gpu_utilization_ratio": holder,
         "gpu_memory_used_bytes": holder,
         "gpu_memory_capacity_bytes": holder,
@@ -93,12 +104,30 @@ def test_queue_and_holders_are_shown_while_they_last_and_secrets_never(fleet, da
     assert 0 < coordinator.value("queue_oldest_wait_seconds") < coordinator.value("queue_oldest_wait_seconds") < 60
     assert coordinator.by("node", "node_gpus", state="allocated") == {"sim-0": 4, "sim-1": 4}
     assert agent.by("gpu", "gpu_power_watts", job_id=job.id, user=user_name()) == dict.fromkeys("0123", 60)
+    assert agent.by("job_id", "gpu_allocated_idle") == {job.id: 1}
     assert "canary" not in get(coordinator.url) + get(agent.url)
     with fleet.client() as client:
         client.cancel(job.id)
         client.wait(queued)
-    assert agent.by("job_id", "gpu_allocated") == {"": 0}
+    assert agent.by("job_id", "gpu_allocated") == agent.by("job_id", "gpu_allocated_idle") == {"": 0}
     assert set(coordinator.by("state", "jobs").values()) == {0}
+
+
+def test_first_job_builds_its_venv_and_the_second_finds_it_and_both_starts_are_timed(shell, tmp_path):
+    packages.wheel(tmp_path / "links", "dep")
+    shell.env["UV_FIND_LINKS"] = str(tmp_path / "links")
+    coordinator, agent = up(shell, "--simulate", "1x1")
+    shell("run", "true")  # With no project, there is no venv to look for.
+    assert coordinator.by("result", "venv_cache_lookups_total", node="sim-0") == {"hit": 0, "miss": 0}
+    packages.lock(packages.project(shell.cwd, dependencies=["dep"]), env=shell.env)
+    for hits in (0, 1):
+        shell("run", "true")
+        assert coordinator.by("result", "venv_cache_lookups_total", node="sim-0") == {"hit": hits, "miss": 1}
+    assert coordinator.by("phase", "startup_phase_seconds_count") == {"prepare": 3, "ray": 0, "workers": 3}
+    assert coordinator.value("queue_wait_seconds_count") == agent.value("agent_prepare_seconds_count") == 3
+    assert (
+        0 < agent.value("agent_prepare_seconds_sum") < coordinator.value("startup_phase_seconds_sum", phase="prepare")
+    )
 
 
 def test_discovery_lists_every_agent_to_a_caller_with_the_token(fleet, daemons):
@@ -182,6 +211,15 @@ def test_readings_that_a_card_lacks_and_gpus_that_are_not_the_agents_are_left_ou
     agent = Daemon(process.pid, next(line for line in process.stderr if "http://127.0.0.9:" in line).split()[-1])
     assert agent.by("uuid", "gpu_temperature_celsius") == {nvml.uuids[1]: 31}
     assert agent.by("uuid", "gpu_power_watts") == agent.by("uuid", "gpu_uncorrected_ecc_errors_total") == {}
+
+
+def test_held_gpu_is_idle_only_while_it_runs_no_kernel(shell, nvml):
+    nvml.set(gpus=3, values={0: {"percent": 90}, 1: {"percent": 0}, 2: {"percent": 0}})
+    shell.env |= nvml.env
+    _, agent = up(shell)
+    shell.running("--gpus", 2, "sleep", "inf")
+    assert agent.by("gpu", "gpu_allocated") == {"0": 1, "1": 1, "2": 0}
+    assert agent.by("gpu", "gpu_allocated_idle") == {"0": 0, "1": 1, "2": 0}
 
 
 def test_full_disks_and_a_dead_coordinator_show(shell):

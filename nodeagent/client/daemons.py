@@ -1,7 +1,8 @@
-"""Starts and stops the daemons of a fleet on this machine."""
+"""Starts and stops the daemons that run in the background on this machine."""
 
 import fcntl
 import os
+import pwd
 import select
 import signal
 import subprocess
@@ -11,9 +12,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from nodeagent.config import load_config
-from nodeagent.errors import NodeagentError, RefusedError
+from nodeagent.errors import NodeagentError, RefusedError, UnavailableError
 from nodeagent.gpus.simulated import Simulation
 from nodeagent.home import Home, host_name
 from nodeagent.statedir import StateDir
@@ -27,10 +29,13 @@ class Daemon:
     name: str
     state: StateDir
     arguments: tuple[str, ...]
+    log_file: Path | None = None  # By default, in the state folder.
+    account: str | None = None  # By default, this process's.
+    program: Sequence[str] = (sys.executable, "-P", "-m", "nodeagent")
 
     @property
     def log(self) -> Path:
-        return self.state.path / "daemon.log"
+        return self.log_file or self.state.path / "daemon.log"
 
 
 @dataclass(frozen=True)
@@ -82,6 +87,18 @@ class Layout:
         return [process for _, process, _, _ in started]
 
 
+def restart(daemon: Daemon) -> None:
+    """Returns once it is of use. An agent that cannot reach its coordinator is left to keep trying."""
+    terminate([daemon])
+    daemon.log.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    process, ready, log_start = _spawn(daemon, dict(os.environ), None)
+    with open(ready, "rb", buffering=0) as pipe:
+        if not select.select([pipe], [], [], _START_TIMEOUT)[0]:
+            raise UnavailableError(f"{daemon.name} is not ready after {_START_TIMEOUT:.0f} s", f"see {daemon.log}")
+        if not pipe.read(16):
+            raise _why_not(daemon, process, log_start)
+
+
 def terminate(daemons: Sequence[Daemon]) -> None:
     pidfds = []
     for daemon in daemons:
@@ -114,16 +131,24 @@ def _spawn(daemon: Daemon, env: dict[str, str], lifeline: int | None) -> tuple[s
     with daemon.log.open("ab") as log:
         log_start = log.tell()
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "nodeagent", *daemon.arguments, *flags],
+            [*daemon.program, *daemon.arguments, *flags],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            env=env,
             pass_fds=[tell] if lifeline is None else [tell, lifeline],
             start_new_session=True,  # Ctrl-C is for the CLI, which turns it into a cancel.
+            **_identity(daemon.account, env),
         )
     os.close(tell)
     return process, ready, log_start
+
+
+def _identity(account: str | None, env: dict[str, str]) -> dict[str, Any]:
+    if account is None:
+        return {"env": env}
+    found = pwd.getpwnam(account)
+    env = env | {"HOME": found.pw_dir, "USER": account, "LOGNAME": account}
+    return {"env": env, "user": found.pw_uid, "group": found.pw_gid, "extra_groups": [], "cwd": "/"}
 
 
 def _why_not(daemon: Daemon, process: subprocess.Popen[bytes], log_start: int) -> NodeagentError:

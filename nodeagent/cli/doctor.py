@@ -1,28 +1,23 @@
 """The `doctor` command."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import click
 
 from nodeagent.cli.common import connect, json_option, print_json, print_table, say
-from nodeagent.errors import RefusedError
 from nodeagent.model.status import Finding, Severity
 from nodeagent.model.units import counted
 
 
 @click.command()
 @click.option("--all", "whole_fleet", is_flag=True, help="Have every agent check its node, and its way to others.")
-@click.option("--config", type=click.Path(path_type=Path, readable=False), metavar="FILE", help="An agent's config.")
 @json_option
-def doctor(whole_fleet: bool, config: Path | None, as_json: bool) -> int:
+def doctor(whole_fleet: bool, as_json: bool) -> int:
     """Check this machine, or the whole fleet, and say how to fix what is wrong.
 
     Exits with 1 if a check fails. Warnings do not count.
     """
-    if whole_fleet and config:
-        raise RefusedError("--config is for this machine alone: with --all, each agent goes by its own")
-    findings = connect().diagnose() if whole_fleet else _examine_this_machine(config)
+    findings = connect().diagnose() if whole_fleet else _examine_this_machine()
     severities = [finding.severity for finding in findings]
     if as_json:
         print_json(findings)
@@ -33,7 +28,7 @@ def doctor(whole_fleet: bool, config: Path | None, as_json: bool) -> int:
     return int(Severity.FAILURE in severities)
 
 
-def _examine_this_machine(config_file: Path | None) -> list[Finding]:
+def _examine_this_machine() -> list[Finding]:
     import asyncio
     import os
 
@@ -41,11 +36,16 @@ def _examine_this_machine(config_file: Path | None) -> list[Finding]:
     from nodeagent.doctor.checkup import examine
     from nodeagent.doctor.subject import Subject
     from nodeagent.home import Home, host_name
+    from nodeagent.install.places import Places
 
-    config, home = load_config(config_file).agent, Home.current()
+    home, installed = Home.current(), Places.of("agent")
+    has_joined = installed.config.exists()
+    config = load_config(installed.config if has_joined else None).agent
+    if has_joined:
+        say("the limits are this shell's; `nodeagent doctor --all` checks those of the agent and its jobs")
     subject = Subject(
         config.name or host_name(),
-        folders=(str(home.state), config.cache_dir or str(home.node_cache())),
+        folders=(str(installed.state.path if has_joined else home.state), config.cache_dir or str(home.node_cache())),
         min_free_disk=config.min_free_disk,
         gpu_timeout=config.gpu_timeout,
         uv={**os.environ, **config.env}.get("NODEAGENT_UV"),

@@ -56,8 +56,8 @@ class _Fork:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
         try:
             answer.send(list(examine(self._check, subject)))
-        except OSError as error:
-            answer.send([self._check.failure(f"the check failed: {error}", "see that it exists and can be read")])
+        except Exception as error:
+            answer.send([self._check.failure(f"the check failed: {error}", "mend what it names, or report a bug")])
 
 
 def main(subject: Subject) -> None:

@@ -1,4 +1,4 @@
-"""The resource limits that jobs inherit."""
+"""The resource limits that jobs inherit. Only the hard ones count, as a supervisor raises the soft ones."""
 
 import resource
 from collections.abc import Iterator
@@ -12,14 +12,14 @@ MIN_OPEN_FILES = 8192
 
 
 def examine(check: Check, subject: Subject) -> Iterator[Finding]:
-    _, files = resource.getrlimit(resource.RLIMIT_NOFILE)  # a supervisor raises the soft limit to this
+    _, files = resource.getrlimit(resource.RLIMIT_NOFILE)
     if files < MIN_OPEN_FILES:
         detail = f"the hard limit on open files is {files}, and Ray and NCCL can need {MIN_OPEN_FILES}"
         yield check.failure(detail, _raise("LimitNOFILE=1048576", "nofile=1048576"))
     else:
         yield check.ok(f"{files} open files")
 
-    locked, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    _, locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     if locked == resource.RLIM_INFINITY:
         yield check.ok("unlimited locked memory")
     elif any(port.active for port in infiniband.ports()):

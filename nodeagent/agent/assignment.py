@@ -1,6 +1,5 @@
 """What the agent and its children agree on: a supervisor's instructions, and where an attempt's files are."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +12,7 @@ KILLED = ("supervisor_killed", "the attempt's supervisor was killed")  # A failu
 # What a supervisor writes beside the agent's record of its attempt.
 BEGUN_FILE = "begun"  # Without it, nothing has run.
 RESULT_FILE = "result.json"  # The final report. Before that, the latest with a start, an exit or a failure.
+SUPERVISOR_FOLDER = "supervisor"  # Holds those two where the supervisor runs as another account.
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,14 @@ class NodeSettings:
     keep_files: float = 7 * 86_400.0  # Seconds for which a finished attempt's logs and files stay.
     cache_budget: int = 100 << 30
     keep_cache: float = 30 * 86_400.0
+    run_as: str | None = None  # "submitter", or a service account. None is the agent's own user.
+    labels: Mapping[str, str] = field(default_factory=dict)
+    tenant: str | None = None  # In a child that runs as another account: its name. The caches above are then its own.
+
+    @property
+    def files(self) -> Path:
+        """Holds `work`, and `outputs` for a fleet with no shared storage."""
+        return Path(self.state_dir, "users", self.tenant) if self.tenant else Path(self.state_dir)
 
     @property
     def venv_cache(self) -> Path:
@@ -44,7 +52,7 @@ class NodeSettings:
         return Path(self.state_dir, "attempts")
 
     def workspace(self, attempt_id: str) -> "Workspace":
-        return Workspace(Path(self.state_dir, "work", attempt_id))
+        return Workspace(self.files / "work" / attempt_id)
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,7 @@ class Assignment:
     launch: Launch
     node: NodeSettings
     ends_with: int | None = None  # The agent's pid, for what no later agent would take up.
+    cgroups: tuple[str, ...] = ()  # The attempt's folder in each hierarchy.
 
     @property
     def workspace(self) -> "Workspace":
@@ -62,7 +71,9 @@ class Assignment:
 
     @property
     def record(self) -> Path:
-        return self.node.records / self.attempt_id
+        """Where the supervisor writes its part."""
+        folder = self.node.records / self.attempt_id
+        return folder / SUPERVISOR_FOLDER if self.node.tenant else folder
 
     @property
     def code(self) -> Path:
@@ -77,7 +88,7 @@ class Assignment:
         spec = self.launch.spec
         if spec.code.in_place and spec.output:  # The user's own folder is never replaced by a link.
             return self.code / spec.output
-        return Path(self.launch.output_root or os.path.join(self.node.state_dir, "outputs"), self.launch.job_id)
+        return Path(self.launch.output_root or self.node.files / "outputs", self.launch.job_id)
 
 
 @dataclass(frozen=True)

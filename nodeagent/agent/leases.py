@@ -62,8 +62,9 @@ class Leases:
 
 
 def locked_gpus(uuids: Iterable[str]) -> frozenset[str]:
-    with closing(Leases()) as leases:
+    with suppress(OSError), closing(Leases()) as leases:  # A user who spoils the file fails attempts, not the agent.
         return leases.held_elsewhere(uuids)
+    return frozenset()
 
 
 def default_pool() -> tuple[int, int]:
@@ -93,7 +94,7 @@ def _open_lock_file() -> int:
         with suppress(FileExistsError):
             os.link(draft, path)  # Other users never see it with a narrower mode.
         draft.unlink()
-    descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
+    descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
     with suppress(OSError):
         fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)  # systemd-tmpfiles spares a file that is so held.
     return descriptor

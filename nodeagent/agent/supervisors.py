@@ -3,29 +3,36 @@
 import asyncio
 import os
 import shutil
-import signal
 import socket
-from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import aclosing, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO
 
 import psutil
 
-from nodeagent.agent import pipes
-from nodeagent.agent.assignment import BEGUN_FILE, KILLED, OWNER_VARIABLE, RESULT_FILE, Assignment, NodeSettings
-from nodeagent.agent.children import Children
-from nodeagent.agent.supervisor.family import describe_survivors
+from nodeagent.agent import accounts, pipes, vetting
+from nodeagent.agent.assignment import BEGUN_FILE, KILLED, RESULT_FILE, SUPERVISOR_FOLDER, Assignment, NodeSettings
+from nodeagent.agent.cgroups import Cgroup, Cgroups
+from nodeagent.agent.children import Child, Children
+from nodeagent.agent.orphans import kill_orphans
+from nodeagent.agent.supervisor.confinement import JOB, SUPERVISOR
+from nodeagent.agent.tenants import Tenants, give
 from nodeagent.errors import RefusedError
 from nodeagent.model import codec
 from nodeagent.model.attempt import Order, Phase, Report
+from nodeagent.model.status import Failure
 from nodeagent.statedir import sync_in_background, write_atomically
+from nodeagent.venvs.disk import discard
+
+__all__ = ["Supervisors", "kill_orphans"]
 
 FORMAT = 1  # Of an attempt's folder, and of the lines on its socket.
 _RECORD_FILE = "record.json"
 _MAX_REPORT_BYTES = 32 << 20
-_SEARCH_PATIENCE = 10.0
+_MAX_UNREAD_BYTES = 32 << 20  # Of orders to a supervisor that its user has stopped.
+_RECONNECT_DELAY = 0.01
 
 
 @dataclass(frozen=True)
@@ -34,16 +41,32 @@ class _Record:
     gpu_uuids: tuple[str, ...] = ()
     job_id: str = ""
     boot_id: str | None = None  # None from an earlier release, whose supervisors wrote no BEGUN_FILE either.
+    user: str = ""
+    cgroup: Cgroup = field(default_factory=Cgroup)
+    remit: vetting.Remit | None = None  # For a supervisor that runs as another account.
+
+    def first_report(self, attempt_id: str) -> Report:
+        return Report(attempt_id, gpu_uuids=self.gpu_uuids, job_id=self.job_id, user=self.user)
+
+    def parse(self, attempt_id: str, text: bytes) -> Report:
+        return self.remit.vet(text, self.first_report(attempt_id)) if self.remit else codec.loads(Report, text)
 
 
 class Supervisors:
     def __init__(self, node: NodeSettings, children: Children) -> None:
-        self._children = children
+        self._children, self._kill_timeout = children, node.kill_timeout
+        self._run_as = node.run_as if accounts.switches(node.run_as) else None
+        self._tenants, self._cgroups = Tenants(node), Cgroups(node)
         self._records = node.records
         self._records.mkdir(exist_ok=True)
+        if self._run_as:
+            self._tenants.open_up()
         self._orders: dict[str, Order] = {}  # The latest for each, to repeat on a new connection.
         self._writers: dict[str, asyncio.StreamWriter] = {}
-        self._inherited: dict[str, _Record] = {}  # Those that an earlier agent started.
+        self._known: dict[str, _Record] = {}
+        self._inherited: set[str] = set()  # Those that an earlier agent started.
+        self._refused: dict[str, Report] = {}  # The results of those that got no supervisor.
+        self._removals: set[asyncio.Task[None]] = set()
 
     def left_behind(self) -> Iterator[Report]:
         """The attempts that an earlier agent had, as far as is known before their supervisors speak."""
@@ -51,83 +74,154 @@ class Supervisors:
             try:
                 record = codec.loads(_Record, (folder / _RECORD_FILE).read_text())
             except FileNotFoundError:  # The agent died before it started a supervisor, or while forgetting one.
-                shutil.rmtree(folder)
+                self._remove(folder)
                 continue
             except ValueError:  # Cut short by a power failure, which ended the supervisor too.
                 record = _Record(FORMAT)
             if record.format > FORMAT:
                 raise RefusedError(f"{folder} was written by a later release", hint="upgrade nodeagent")
-            self._inherited[folder.name] = record
-            yield Report(folder.name, gpu_uuids=record.gpu_uuids, job_id=record.job_id)
+            self._known[folder.name] = record
+            self._inherited.add(folder.name)
+            yield record.first_report(folder.name)
 
     async def start(self, assignment: Assignment, snapshot: IO[bytes] | None) -> None:
+        attempt_id, launch = assignment.attempt_id, assignment.launch
+        record = _Record(FORMAT, tuple(launch.gpus), launch.job_id, _boot_id(), launch.user)
+        account = None
+        if self._run_as:
+            try:
+                account = await asyncio.to_thread(accounts.account_for, self._run_as, launch.user)
+                assignment = replace(assignment, node=self._tenants.admit(account))
+            except RefusedError as error:
+                failure = Failure(assignment.node.name, error.message, "no_account", hint=error.hint)
+                self._refused[attempt_id] = replace(record.first_report(attempt_id), phase=Phase.ENDED, failure=failure)
+                return
+            record = replace(record, remit=vetting.Remit.of(assignment, account.name, account.uid))
+            if not launch.is_prefetch:
+                self._tenants.note_owner(attempt_id, account.name)
+        record = self._known[attempt_id] = replace(record, cgroup=await self._cgroups.create(assignment))
+        await self._spawn(replace(assignment, cgroups=record.cgroup.folders), record, account, snapshot)
+
+    def forward(self, order: Order) -> None:
+        self._orders[order.attempt_id] = order
+        if writer := self._writers.get(order.attempt_id):
+            writer.write(codec.dumps(order).encode() + b"\n")
+            if writer.transport.get_write_buffer_size() > _MAX_UNREAD_BYTES:
+                writer.transport.abort()
+
+    async def reports(self, attempt_id: str) -> AsyncIterator[Report]:
+        """Until the attempt has ended, or its supervisor is gone without a result. Its cgroup is emptied first."""
+        if refusal := self._refused.pop(attempt_id, None):
+            yield refusal
+            return
+        record, report = self._known[attempt_id], Report(attempt_id)
+        async with aclosing(self._listen(attempt_id, record)) as spoken:
+            async for report in spoken:
+                self._cgroups.let_go(attempt_id)
+                if report.phase is Phase.ENDED:
+                    break
+                yield report
+        if report.phase is Phase.ENDED:
+            unkillable = report.unkillable or await record.cgroup.kill(JOB, self._kill_timeout)
+            yield replace(report, unkillable=unkillable)
+            return
+        unkillable = await record.cgroup.kill(JOB, self._kill_timeout)
+        unkillable = await record.cgroup.kill(SUPERVISOR, self._kill_timeout) or unkillable
+        if last_words := self._last_words(attempt_id, record):
+            if record.remit:  # The job can write this file, so it proves nothing about what is left.
+                unkillable = unkillable or await kill_orphans(attempt_id, self._kill_timeout)
+            else:
+                unkillable = unkillable or last_words.unkillable
+            yield replace(last_words, log_ends=last_words.log_ends or report.log_ends, unkillable=unkillable)
+
+    def why_lost(self, attempt_id: str) -> tuple[str, str]:
+        """The code and the message for an attempt whose supervisor is gone without a result."""
+        if attempt_id in self._inherited and self._is_from_earlier_boot(attempt_id, self._known[attempt_id]):
+            return "host_rebooted", "the host rebooted"
+        return KILLED
+
+    def forget(self, attempt_id: str) -> None:
+        self._orders.pop(attempt_id, None)
+        self._inherited.discard(attempt_id)
+        self._cgroups.let_go(attempt_id)
+        if (record := self._known.pop(attempt_id, None)) and record.cgroup.folders:
+            self._removals.add(removal := asyncio.create_task(record.cgroup.remove(self._kill_timeout)))
+            removal.add_done_callback(self._removals.discard)
+        (self._records / attempt_id / _RECORD_FILE).unlink(missing_ok=True)
+        self._remove(self._records / attempt_id)
+
+    async def _spawn(
+        self, assignment: Assignment, record: _Record, account: accounts.Account | None, snapshot: IO[bytes] | None
+    ) -> None:
         folder = self._records / assignment.attempt_id
-        record = _Record(FORMAT, tuple(assignment.launch.gpus), assignment.launch.job_id, _boot_id())
         stdin_fd, stdin = await pipes.to_child()
         try:
-            folder.mkdir()
+            folder.mkdir(mode=0o700)
             with socket.socket(socket.AF_UNIX) as listener, _socket_in(folder) as address:
                 listener.bind(address)
                 listener.listen()
+                if account:
+                    os.chmod(address, 0o600)
+                    give(assignment.record, account)
+                    folder.chmod(0o711)
                 write_atomically(folder / _RECORD_FILE, codec.dumps(record))
-                self._children.start(
-                    "supervisor", [stdin_fd, *(each.fileno() for each in (listener, snapshot) if each)]
-                )
+                descriptors = [stdin_fd, *(each.fileno() for each in (listener, snapshot) if each)]
+                self._children.start(Child("supervisor", account, assignment.cgroups), descriptors)
             stdin.write(codec.dumps(assignment).encode())
             sync_in_background(folder / _RECORD_FILE, folder, self._records)
         finally:
             os.close(stdin_fd)
             stdin.close()
 
-    def forward(self, order: Order) -> None:
-        self._orders[order.attempt_id] = order
-        if writer := self._writers.get(order.attempt_id):
-            writer.write(codec.dumps(order).encode() + b"\n")
-
-    async def reports(self, attempt_id: str) -> AsyncIterator[Report]:
-        """Until the attempt has ended, or its supervisor is gone without a result.
+    async def _listen(self, attempt_id: str, record: _Record) -> AsyncGenerator[Report]:
+        """Until the supervisor is gone, or says what none would.
 
         Both of a supervisor's processes hold its listening socket. If the inner one dies, our next connection reaches
         the outer one, which ends the attempt.
         """
-        folder, report = self._records / attempt_id, Report(attempt_id)
-        while connection := await self._connect(folder):
+        limit = vetting.MAX_BYTES if record.remit else _MAX_REPORT_BYTES
+        while connection := await self._connect(self._records / attempt_id, limit):
             reader, self._writers[attempt_id] = connection
             if order := self._orders.get(attempt_id):
                 self.forward(order)
             try:
                 while (line := await reader.readline()).endswith(b"\n"):
-                    yield (report := codec.loads(Report, line))
-                    if report.phase is Phase.ENDED:
-                        return
-            except ConnectionError:
-                continue
+                    yield record.parse(attempt_id, line)
+                    if record.remit:  # A flood gets a share of our time, not all of it.
+                        await asyncio.sleep(len(line) / vetting.MAX_BYTES)
+            except ValueError:
+                return
+            except OSError:
+                pass
             finally:
                 self._writers.pop(attempt_id).close()
-        if last_words := self._last_words(attempt_id):
-            yield replace(last_words, log_ends=last_words.log_ends or report.log_ends)
+            await asyncio.sleep(_RECONNECT_DELAY)
 
-    def why_lost(self, attempt_id: str) -> tuple[str, str]:
-        """The code and the message for an attempt whose supervisor is gone without a result."""
-        if (record := self._inherited.get(attempt_id)) and self._is_from_earlier_boot(attempt_id, record):
-            return "host_rebooted", "the host rebooted"
-        return KILLED
-
-    def forget(self, attempt_id: str) -> None:
-        self._orders.pop(attempt_id, None)
-        self._inherited.pop(attempt_id, None)
-        (self._records / attempt_id / _RECORD_FILE).unlink(missing_ok=True)
-        shutil.rmtree(self._records / attempt_id, ignore_errors=True)
-
-    def _last_words(self, attempt_id: str) -> Report | None:
-        folder, record = self._records / attempt_id, self._inherited.get(attempt_id)
-        with suppress(FileNotFoundError, ValueError):
-            return codec.loads(Report, (folder / RESULT_FILE).read_text())
+    def _last_words(self, attempt_id: str, record: _Record) -> Report | None:
+        folder = self._records / attempt_id / (SUPERVISOR_FOLDER if record.remit else "")
+        read = record.remit.read if record.remit else Path.read_bytes
+        with suppress(OSError, ValueError):
+            return record.parse(attempt_id, read(folder / RESULT_FILE))
         # Only within one boot: a power cut can take the mark with it.
-        if record and record.boot_id == _boot_id() and not (folder / BEGUN_FILE).exists():
+        if attempt_id in self._inherited and record.boot_id == _boot_id() and not os.path.lexists(folder / BEGUN_FILE):
             why = "its agent restarted before the attempt began"
-            return Report(attempt_id, Phase.ENDED, record.gpu_uuids, declined=why, job_id=record.job_id)
+            return replace(record.first_report(attempt_id), phase=Phase.ENDED, declined=why)
         return None
+
+    def _remove(self, folder: Path) -> None:
+        """Whatever else an account has put in its part goes to its own folder, for a sweep under that account."""
+        theirs = folder / SUPERVISOR_FOLDER
+        if theirs.exists():
+            for name in (BEGUN_FILE, RESULT_FILE):
+                with suppress(OSError):
+                    (theirs / name).unlink()
+            try:
+                theirs.rmdir()
+            except OSError:
+                owner = self._tenants.owner(folder.name)
+                if not (owner and discard(theirs, into=self._tenants.folder(owner))):
+                    return
+        shutil.rmtree(folder, ignore_errors=True)
 
     def _is_from_earlier_boot(self, attempt_id: str, record: _Record) -> bool:
         if record.boot_id:
@@ -136,60 +230,12 @@ class Supervisors:
             return (self._records / attempt_id / _RECORD_FILE).stat().st_mtime < psutil.boot_time()
         return False
 
-    async def _connect(self, folder: Path) -> tuple[asyncio.StreamReader, asyncio.StreamWriter] | None:
+    async def _connect(self, folder: Path, limit: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter] | None:
         try:
             with _socket_in(folder) as address:
-                return await asyncio.open_unix_connection(address, limit=_MAX_REPORT_BYTES)
+                return await asyncio.open_unix_connection(address, limit=limit)
         except (ConnectionError, FileNotFoundError):
             return None
-
-
-async def kill_orphans(attempt_id: str, timeout: float) -> str | None:
-    """The last resort, for when both of a supervisor's processes were killed and its descendants fell to init.
-
-    They are known by the attempt's random id in their environment, or by descent from one that has it. Returns a
-    sentence about those that outlive SIGKILL by `timeout`.
-    """
-    while True:
-        try:  # Reading the environment of a process that is stuck in a driver can block.
-            orphans = await asyncio.wait_for(asyncio.to_thread(_marked, attempt_id), max(timeout, _SEARCH_PATIENCE))
-        except TimeoutError:
-            return "a process on the node is stuck in the kernel, and hides what is left of the attempt"
-        if not orphans:
-            return None
-        died = await asyncio.gather(*(_kill(process, timeout) for process in orphans))
-        if names := {each.pid: name for (each, name), dead in zip(orphans.items(), died, strict=True) if not dead}:
-            return describe_survivors(names, timeout)
-
-
-async def _kill(process: psutil.Process, timeout: float) -> bool:
-    """Says whether it died in time."""
-    try:
-        pidfd = os.pidfd_open(process.pid)
-    except ProcessLookupError:
-        return True
-    try:
-        if process.is_running():  # By its start time: the pidfd is of that process, not of a later one.
-            with suppress(ProcessLookupError, PermissionError):
-                signal.pidfd_send_signal(pidfd, signal.SIGKILL)
-            await asyncio.wait_for(pipes.exit_of(pidfd), timeout)
-    except TimeoutError:
-        return False
-    finally:
-        os.close(pidfd)
-    return True
-
-
-def _marked(attempt_id: str) -> dict[psutil.Process, str]:
-    """With their names."""
-    found = {}
-    for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            if process not in found and process.environ().get(OWNER_VARIABLE) == attempt_id:
-                for each in (process, *process.children(recursive=True)):
-                    with suppress(psutil.Error):
-                        found[each] = each.name()
-    return found
 
 
 def _boot_id() -> str:

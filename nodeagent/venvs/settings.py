@@ -18,6 +18,7 @@ _FOR_BUILDS = {
     *("NETRC", "SSL_CLIENT_CERT", "SSH_AUTH_SOCK", "GIT_SSH_COMMAND"),
     *("CUDA_HOME", "CUDA_PATH", "LD_LIBRARY_PATH"),  # Where this node keeps its toolkit.
 }
+_PERSONAL = {"XDG_CONFIG_HOME", "XDG_DATA_HOME", "UV_CACHE_DIR", "UV_CREDENTIALS_DIR", "SSH_AUTH_SOCK"}
 _FOR_BUILDS_PATTERN = re.compile(r"UV_INDEX_\w+_(USERNAME|PASSWORD)|UV_CONCURRENT_\w+|(?i:(https?|all|no)_proxy)")
 
 # pip's variable: uv's, what separates uv's values, and other variables by which uv may have been told already.
@@ -38,6 +39,11 @@ def node_settings(environ: Mapping[str, str]) -> dict[str, str]:
         if environ.get(pip_name) and settings.keys().isdisjoint([name, *others]):
             settings[name] = separator.join(environ[pip_name].split())
     return settings
+
+
+def without_personal(settings: Mapping[str, str]) -> dict[str, str]:
+    """For builds under another account, which has folders and keys of its own."""
+    return {name: value for name, value in settings.items() if name not in _PERSONAL}
 
 
 def job_settings(settings: Mapping[str, str]) -> dict[str, str]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from nodeagent.agent.assignment import KILLED, Assignment
 from nodeagent.agent.leases import Leases
 from nodeagent.agent.supervisor import ending, family, prepare, ray_node, variables
+from nodeagent.agent.supervisor.confinement import Confinement
 from nodeagent.agent.supervisor.limits import Lease, Silence, TimeLimit
 from nodeagent.agent.supervisor.logs import Log
 from nodeagent.agent.supervisor.reactor import Lines, Reactor, now
@@ -35,6 +36,7 @@ class Supervisor:
         assignment: Assignment,
         report: Report,
         leases: Leases,
+        confinement: Confinement,
         listener_fd: int,
         snapshot_fd: int | None,
         guard_gone: int,
@@ -42,13 +44,13 @@ class Supervisor:
         family.adopt_orphans()
         self._assignment, self._launch, self._leases = assignment, assignment.launch, leases
         self._order = Order(assignment.attempt_id, Goal.PREPARE)
-        self._snapshot_fd = snapshot_fd
+        self._confinement, self._snapshot_fd = confinement, snapshot_fd
         self._logs: list[Log] = []
         self._ray_daemons: set[int] = set()  # Those that the node cannot do without, while they live.
         self._stacks_asked = self._saving_stacks = False
 
         spec = self._launch.spec
-        self._reactor = reactor = Reactor(on_terminate=self._on_killed)
+        self._reactor = reactor = Reactor(self._on_killed, before_exec=confinement.enter if confinement else None)
         self._reporter = reporter = Reporter(assignment, reactor, listener_fd, report, self._on_order)
         self._workers = Workers(assignment, reactor, reporter)
         self._time_limit = TimeLimit(reactor, reporter, spec.warning, self._workers.warn)
@@ -74,7 +76,7 @@ class Supervisor:
         if agent := self._assignment.ends_with:
             on_end = partial(self._reporter.fail, "stopped_by_agent", "the agent has ended")
             self._end_with(os.pidfd_open(agent), on_end)
-        _raise_open_file_limit()
+        _raise_limits()
         ports = self._take_leases()
         prepared = self._prepare()
         if self._launch.is_prefetch:
@@ -133,7 +135,9 @@ class Supervisor:
             else:
                 reporter.update(progress=update.progress, resolution=update.resolution or reporter.report.resolution)
 
-        pipe = prepare.fork(self._reactor, self._assignment, self._snapshot_fd, self._order.resolution, log.writer)
+        pipe = prepare.fork(
+            self._reactor, self._assignment, self._confinement, self._snapshot_fd, self._order.resolution, log.writer
+        )
         updates = Lines(self._reactor, pipe, on_update)
         self._until(lambda: results or not updates.open)
         if not results:
@@ -249,7 +253,9 @@ class Supervisor:
         return self._logs[-1]
 
 
-def _raise_open_file_limit() -> None:
+def _raise_limits() -> None:
+    _, hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)  # InfiniBand pins the memory that it sends from.
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard, hard))
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     # Not the billion that some hosts allow: programs that close every possible descriptor would take minutes.
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 1 << 20), hard))

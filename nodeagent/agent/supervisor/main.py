@@ -9,6 +9,7 @@ from nodeagent.agent.assignment import BEGUN_FILE, KILLED, RESULT_FILE, Assignme
 from nodeagent.agent.leases import Leases
 from nodeagent.agent.supervisor import ending, family
 from nodeagent.agent.supervisor.attempt import Supervisor
+from nodeagent.agent.supervisor.confinement import Confinement
 from nodeagent.agent.supervisor.limits import Lease
 from nodeagent.agent.supervisor.reactor import Reactor
 from nodeagent.agent.supervisor.reporter import Reporter
@@ -16,7 +17,7 @@ from nodeagent.model import codec
 from nodeagent.model.attempt import Phase, Report
 
 
-def supervise(listener_fd: int, snapshot_fd: int | None = None) -> None:
+def supervise(confinement: Confinement, listener_fd: int, snapshot_fd: int | None = None) -> None:
     """`listener_fd` is the socket that the agent, and any later one, connects to."""
     try:
         assignment = codec.loads(Assignment, sys.stdin.buffer.read())
@@ -30,7 +31,7 @@ def supervise(listener_fd: int, snapshot_fd: int | None = None) -> None:
     family.adopt_orphans()
     if (inner := os.fork()) == 0:
         os.close(guard_alive)
-        Supervisor(assignment, report, leases, listener_fd, snapshot_fd, guard_gone).run()
+        Supervisor(assignment, report, leases, confinement, listener_fd, snapshot_fd, guard_gone).run()
         return
     if snapshot_fd is not None:
         os.close(snapshot_fd)

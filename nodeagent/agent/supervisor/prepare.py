@@ -3,14 +3,17 @@
 import json
 import os
 import shutil
+import stat
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from nodeagent.agent.assignment import OWNER_VARIABLE, Assignment, Places
 from nodeagent.agent.supervisor import code, ray_node, setup, stacks, variables
+from nodeagent.agent.supervisor.confinement import Confinement
 from nodeagent.agent.supervisor.reactor import Reactor
 from nodeagent.errors import NodeagentError, RefusedError
+from nodeagent.home import user_name
 from nodeagent.model import codec
 from nodeagent.model.status import Failure
 from nodeagent.statedir import write_atomically
@@ -37,14 +40,24 @@ class Update:
     failure: Failure | None = None
 
 
-def fork(reactor: Reactor, assignment: Assignment, snapshot_fd: int | None, resolution: str | None, log_fd: int) -> int:
+def fork(
+    reactor: Reactor,
+    assignment: Assignment,
+    confinement: Confinement,
+    snapshot_fd: int | None,
+    resolution: str | None,
+    log_fd: int,
+) -> int:
     """Returns the pipe that its updates arrive on. The snapshot is the fork's from now on."""
     reader, writer = os.pipe()
 
     def work() -> None:
         with open(writer, "w") as pipe:
-            preparer = _Preparer(assignment, log_fd, lambda update: print(codec.dumps(update), file=pipe, flush=True))
-            preparer.run(snapshot_fd, resolution)
+
+            def tell(update: Update) -> None:
+                print(codec.dumps(update), file=pipe, flush=True)
+
+            _Preparer(assignment, confinement, log_fd, tell).run(snapshot_fd, resolution)
 
     reactor.fork(work)
     os.close(writer)
@@ -54,8 +67,10 @@ def fork(reactor: Reactor, assignment: Assignment, snapshot_fd: int | None, reso
 
 
 class _Preparer:
-    def __init__(self, assignment: Assignment, log_fd: int, tell: Callable[[Update], None]) -> None:
-        self._assignment, self._log_fd, self._tell = assignment, log_fd, tell
+    def __init__(
+        self, assignment: Assignment, confinement: Confinement, log_fd: int, tell: Callable[[Update], None]
+    ) -> None:
+        self._assignment, self._confinement, self._log_fd, self._tell = assignment, confinement, log_fd, tell
         self._spec = assignment.launch.spec
         self._failure_code = "code_failed"  # Names the step that is under way.
 
@@ -89,6 +104,7 @@ class _Preparer:
         self._failure_code = "setup_failed"
         if self._spec.setup:
             self._progress("sourcing the set-up script")
+            self._confinement.enter()  # Not before: other jobs may be waiting for the same venv.
             env = setup.source(self._spec.setup, assignment, env, self._log_fd)
         if self._spec.stall:
             env = stacks.install_hook(assignment.workspace.scratch, env)
@@ -139,13 +155,27 @@ class _Preparer:
             if output:
                 link = assignment.code / output
                 code.link_output(_inside(link.parent, assignment.code) / link.name, assignment.output_dir)
-        assignment.output_dir.mkdir(parents=True, exist_ok=True)
+        _make_output_dir(assignment)
         assignment.workspace.progress.touch()
         places = Places(str(assignment.code), str(assignment.workdir), str(assignment.output_dir))
         assignment.workspace.places.write_text(codec.dumps(places))
 
     def _progress(self, sentence: str) -> None:
         self._tell(Update(progress=sentence))
+
+
+def _make_output_dir(assignment: Assignment) -> None:
+    folder, root = assignment.output_dir, assignment.launch.output_root
+    is_shared = root is not None and assignment.node.tenant is not None and folder.parent == Path(root)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except PermissionError:
+        if not is_shared:
+            raise
+        raise RefusedError(f"{user_name()} cannot make {folder}", f"have an admin run: chmod 1777 {root}") from None
+    # Without the sticky bit, owners protect nothing, and the file server may well not keep them.
+    if is_shared and folder.parent.stat().st_mode & stat.S_ISVTX and folder.lstat().st_uid != os.getuid():
+        raise RefusedError(f"the output folder {folder} belongs to another user", hint="submit the job again")
 
 
 def _inside(path: Path, root: Path) -> Path:

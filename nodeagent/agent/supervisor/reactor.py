@@ -23,11 +23,12 @@ def now() -> float:
 
 
 class Reactor:
-    def __init__(self, on_terminate: Callable[[], None]) -> None:
+    def __init__(self, on_terminate: Callable[[], None], before_exec: Callable[[], None] | None = None) -> None:
+        """`before_exec` runs in each process that `spawn` starts."""
         self._selector = selectors.DefaultSelector()
         self._on_exit: dict[int, Callable[[int], None]] = {}
         self._deadlines: dict[Callable[[], None], float] = {}
-        self._on_terminate = on_terminate
+        self._on_terminate, self._before_exec = on_terminate, before_exec
         self._signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         for number in (signal.SIGCHLD, signal.SIGTERM):
@@ -55,7 +56,14 @@ class Reactor:
     ) -> int:
         """Starts a process in a session of its own, and returns its pid."""
         process = subprocess.Popen(
-            command, env=env, cwd=cwd, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+            command,
+            env=env,
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+            preexec_fn=self._before_exec,
         )
         process.returncode = 0  # Or Popen would try to reap it too, and take the real code from us.
         self.watch_child(process.pid, on_exit)

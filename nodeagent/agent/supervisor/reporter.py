@@ -7,6 +7,7 @@ from typing import Any
 
 from nodeagent.agent.assignment import RESULT_FILE, Assignment
 from nodeagent.agent.supervisor.channel import Channel
+from nodeagent.agent.supervisor.confinement import explained
 from nodeagent.agent.supervisor.logs import last_lines, log_ends
 from nodeagent.agent.supervisor.reactor import NEVER, Reactor, now
 from nodeagent.model import codec
@@ -59,7 +60,8 @@ class Reporter:
             launch, node = self._assignment.launch, self._assignment.node.name
             secrets = {**launch.secrets, "": launch.ray_token}
             lines = last_lines(redact(output, {}, secrets))
-            self.record(failure=Failure(node, redact(message, {}, secrets), code, last_lines=lines, **details))
+            failure = Failure(node, redact(message, {}, secrets), code, last_lines=lines, **details)
+            self.record(failure=explained(failure, self._assignment))
 
     def on_output(self) -> None:
         if not self._ends_due:

@@ -19,7 +19,7 @@ def for_node(assignment: Assignment, venv_env: Mapping[str, str], venv_path: Seq
         "HOME": os.path.expanduser("~"),
         "USER": user_name(),
         "LOGNAME": user_name(),
-        "SHELL": "/bin/bash",
+        "SHELL": os.environ["SHELL"] if node.tenant else "/bin/bash",
         "LANG": "C.UTF-8",
         "PATH": _SYSTEM_PATH,
         "PYTHONUNBUFFERED": "1",
@@ -46,6 +46,7 @@ def for_node(assignment: Assignment, venv_env: Mapping[str, str], venv_path: Seq
         "NODEAGENT_SCRATCH_DIR": str(assignment.workspace.scratch),
         "NODEAGENT_PROGRESS_FILE": str(assignment.workspace.progress),
         "NODEAGENT_VENV_CACHE": str(node.venv_cache),
+        **{f"NODEAGENT_LABEL_{name.upper()}": value for name, value in node.labels.items()},
         **({"NODEAGENT_SIMULATED": "1"} if node.simulated else {}),
         **pinned(assignment, launch.bundles),
     }

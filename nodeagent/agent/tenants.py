@@ -109,7 +109,7 @@ def _make_passable(folder: Path) -> None:
     found = folder.lstat()
     if found.st_uid != 0 or not stat.S_ISDIR(found.st_mode) or found.st_mode & 0o022:
         raise RefusedError(f"with `run_as`, {folder} must be a folder that only root can change", "chown and chmod it")
-    folder.chmod(stat.S_IMODE(found.st_mode) | _PASSABLE)
+    folder.chmod(_PASSABLE)
 
 
 def _require_reachable(path: Path, what: str, hint: str) -> None:

@@ -22,8 +22,8 @@ import psutil
 from start_up import NODEAGENT, local_fleet
 
 import nodeagent
-from nodeagent.client.connection import local_coordinator
 from nodeagent.client.local import LocalFleet
+from nodeagent.client.locating import local_coordinator
 from nodeagent.coordinator.events import Submitted
 from nodeagent.coordinator.store import DATABASE, Store
 

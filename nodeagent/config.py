@@ -3,25 +3,19 @@
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from nodeagent.home import Home
-from nodeagent.model import tables
-from nodeagent.model.net import loopback_endpoint, loopback_ip
+from nodeagent.model import net, tables
 from nodeagent.model.options import read_layer
 from nodeagent.model.spec import validate_variables
 from nodeagent.model.tables import read_values, reads
 from nodeagent.textfile import read_toml
 
 _DAY = 86_400.0
-
-
-def _node_name(value: Any) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,252}", tables.text(value), re.ASCII):
-        raise ValueError("a name of letters, digits, dots and dashes")
-    return str(value)
 
 
 def _folder(value: Any) -> str:
@@ -46,18 +40,30 @@ def _env(value: Any) -> dict[str, str]:
     return env
 
 
+def _labels(value: Any) -> dict[str, str]:
+    labels = tables.variables(value)
+    plain = all(
+        re.fullmatch(r"[A-Za-z]\w{0,62}", k, re.ASCII) and v.isprintable() and len(v) < 256 for k, v in labels.items()
+    )
+    if not plain or len(labels) > 32:
+        raise ValueError("at most 32 labels, with names such as rack or gpu_kind, and values under 256 characters")
+    return labels
+
+
 def _as_written(value: Any) -> Any:
     return value
 
 
 @dataclass(frozen=True)
 class CoordinatorConfig:
+    address: str | None = field(default=None, metadata=reads(net.host))  # By which others reach it. It turns TLS on.
     # Where no port is given, a free one is chosen at the first start, and kept.
-    listen: str | None = field(default=None, metadata=reads(loopback_endpoint))
-    agent_listen: str | None = field(default=None, metadata=reads(loopback_endpoint))
-    http_listen: str | None = field(default=None, metadata=reads(loopback_endpoint))
+    listen: str | None = field(default=None, metadata=reads(net.listen_endpoint))
+    agent_listen: str | None = field(default=None, metadata=reads(net.listen_endpoint))
+    http_listen: str | None = field(default=None, metadata=reads(net.listen_endpoint))
     output_root: str | None = field(default=None, metadata=reads(_folder))
     max_snapshot_size: int = field(default=1 << 30, metadata=reads(tables.size))
+    max_jobs_per_user: int = field(default=10_000, metadata=reads(tables.whole_number(1, 1_000_000)))
     snapshot_budget: int = field(default=10 << 30, metadata=reads(tables.size))
     keep_log_ends: float = field(default=30 * _DAY, metadata=reads(tables.duration))
     min_free_disk: int = field(default=256 << 20, metadata=reads(tables.size))
@@ -68,12 +74,12 @@ class CoordinatorConfig:
 
 @dataclass(frozen=True)
 class AgentConfig:
-    name: str | None = field(default=None, metadata=reads(_node_name))
+    name: str | None = field(default=None, metadata=reads(net.node_name))
     # Not 127.0.0.1, which Ray would replace with the host's outside address.
-    address: str = field(default="127.0.0.2", metadata=reads(loopback_ip))
-    listen: str | None = field(default=None, metadata=reads(loopback_endpoint))
-    metrics_listen: str | None = field(default=None, metadata=reads(loopback_endpoint))
-    coordinator: str | None = field(default=None, metadata=reads(loopback_endpoint))
+    address: str = field(default="127.0.0.2", metadata=reads(net.ip))
+    listen: str | None = field(default=None, metadata=reads(net.listen_endpoint))
+    metrics_listen: str | None = field(default=None, metadata=reads(net.listen_endpoint))
+    coordinator: str | None = field(default=None, metadata=reads(net.endpoint))
     token_file: str | None = field(default=None, metadata=reads(_folder))
     cache_dir: str | None = field(default=None, metadata=reads(_folder))
     gpus: str | None = field(default=None, metadata=reads(_gpu_list))
@@ -84,6 +90,10 @@ class AgentConfig:
     keep_files: float = field(default=7 * _DAY, metadata=reads(tables.duration))
     cache_budget: int = field(default=100 << 30, metadata=reads(tables.size))
     keep_cache: float = field(default=30 * _DAY, metadata=reads(tables.duration))
+    run_as: str | None = field(default=None, metadata=reads(tables.text))  # "submitter", or a service account.
+    labels: Mapping[str, str] = field(default_factory=dict, metadata=reads(_labels))
+    health_script: str | None = field(default=None, metadata=reads(_folder))
+    health_interval: float = field(default=300.0, metadata=reads(tables.duration))
     gpu_timeout: float = field(default=10.0, metadata=reads(tables.duration))
     env: Mapping[str, str] = field(default_factory=dict, metadata=reads(_env))
 
@@ -103,20 +113,34 @@ class Config:
 
 
 def load_config(path: Path | None = None) -> Config:
-    """The file at `path`, or else the user's own, which need not exist."""
-    if path is None:
-        path = Home.current().config_file
-        if not path.exists():
-            return Config()
+    """The file at `path`, or else the user's own, which need not exist; and over that, the environment."""
+    own = Home.current().config_file
+    text, path = read_toml(path or own) if path or own.exists() else {}, path or own
 
     def where(table: str) -> Any:
         return lambda key: f"{key} under [{table}] in {path}"
 
-    file = read_values(_File, read_toml(path), lambda key: f"{key} in {path}")
-    coordinator = read_values(CoordinatorConfig, file.get("coordinator", {}), where("coordinator"))
+    def table(kind: type, name: str) -> dict[str, Any]:
+        prefix = f"NODEAGENT_{name.upper()}__"
+        overrides = {k.removeprefix(prefix): _typed(v) for k, v in os.environ.items() if k.startswith(prefix) and v}
+        stored = read_values(kind, file.get(name, {}), where(name))
+        return stored | read_values(kind, overrides, lambda key: f"the variable {prefix}{key}")
+
+    file = read_values(_File, text, lambda key: f"{key} in {path}")
+    coordinator = table(CoordinatorConfig, "coordinator")
     coordinator["defaults"] = read_layer(coordinator.get("defaults", {}), where("coordinator.defaults"))
     return Config(
         defaults=read_layer(file.get("defaults", {}), where("defaults")),
         coordinator=CoordinatorConfig(**coordinator),
-        agent=AgentConfig(**read_values(AgentConfig, file.get("agent", {}), where("agent"))),
+        agent=AgentConfig(**table(AgentConfig, "agent")),
     )
+
+
+def _typed(text: str) -> Any:
+    """A variable is plain text, unless it is a TOML table or list."""
+    if text.lstrip().startswith(("{", "[")):
+        import tomllib
+
+        with suppress(ValueError, RecursionError):
+            return tomllib.loads(f"value = {text}")["value"]
+    return text

@@ -21,5 +21,17 @@ class NotFoundError(RefusedError):
     """The job, node or file does not exist."""
 
 
+class UnknownCallerError(RefusedError):
+    """The token or the certificate is missing, wrong, expired or revoked."""
+
+
+class DeniedError(RefusedError):
+    """The caller is known, and may not do that."""
+
+
+class ThrottledError(RefusedError):
+    """The caller is asking too much at once. The same request may work in a moment."""
+
+
 class UnavailableError(NodeagentError):
     """The coordinator, or a node, cannot be reached. The same request may work later."""

@@ -35,6 +35,10 @@ class Home:
         return self.config / "config.toml"
 
     @property
+    def login_file(self) -> Path:
+        return self.config / "login.json"
+
+    @property
     def outputs(self) -> Path:
         return self.data / "outputs"
 
@@ -74,6 +78,13 @@ def private_folder(path: Path) -> Path:
     return path
 
 
+def on_a_network_filesystem(path: Path) -> bool:
+    resolved = path.resolve()
+    mounts = [line.split()[1:3] for line in Path("/proc/self/mounts").read_text(errors="replace").splitlines()]
+    above = [(point, kind) for point, kind in reversed(mounts) if resolved.is_relative_to(point)]
+    return bool(above) and max(above, key=lambda mount: len(mount[0]))[1] in _NETWORK_FILESYSTEMS
+
+
 def _xdg(kind: str, default: str) -> Path:
     chosen = Path(os.environ.get(f"XDG_{kind}_HOME", ""))
     return (chosen if chosen.is_absolute() else Path.home() / default) / "nodeagent"
@@ -81,9 +92,6 @@ def _xdg(kind: str, default: str) -> Path:
 
 def _on_this_host(path: Path, name: str) -> Path:
     """A home on NFS is shared by every host: their pids, locks, databases and venvs must not meet there."""
-    resolved = path.resolve()
-    mounts = [line.split()[1:3] for line in Path("/proc/self/mounts").read_text(errors="replace").splitlines()]
-    above = [(point, kind) for point, kind in reversed(mounts) if resolved.is_relative_to(point)]
-    if above and max(above, key=lambda mount: len(mount[0]))[1] in _NETWORK_FILESYSTEMS:
+    if on_a_network_filesystem(path):
         return private_folder(Path(f"/var/tmp/nodeagent-{os.getuid()}")) / name
     return path

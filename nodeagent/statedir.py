@@ -56,6 +56,10 @@ class StateDir:
         self.path = path.absolute()
 
     @property
+    def tls(self) -> Path:
+        return self.path / "tls"
+
+    @property
     def faults(self) -> Path:
         """Where a simulated node's made-up faults are injected."""
         return self.path / "faults"

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import ssl
 from collections.abc import Callable
 from contextlib import suppress
 from http import HTTPStatus
@@ -29,13 +30,19 @@ class MetricsServer:
         self._server: asyncio.Server | None = None
         self._callers: dict[asyncio.StreamWriter, asyncio.Task[None]] = {}  # Oldest first.
 
-    async def start(self, scrape: Callable[[], bytes]) -> None:
+    async def start(self, scrape: Callable[[], bytes], tls: ssl.SSLContext | None) -> None:
         def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             if len(self._callers) >= _MAX_CALLERS:  # The oldest goes, so that silent ones cannot keep Prometheus out.
                 self._hang_up(next(iter(self._callers)))
             self._callers[writer] = asyncio.create_task(self._attend(reader, writer, scrape))
 
-        self._server = await asyncio.start_server(accept, sock=self._socket, limit=_MAX_REQUEST_BYTES)
+        self._server = await asyncio.start_server(
+            accept,
+            sock=self._socket,
+            limit=_MAX_REQUEST_BYTES,
+            ssl=tls,
+            ssl_handshake_timeout=_PATIENCE if tls else None,
+        )
 
     def close(self) -> None:
         (self._server or self._socket).close()

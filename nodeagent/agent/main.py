@@ -15,6 +15,7 @@ from nodeagent.agent.children import Children
 from nodeagent.agent.core import Core
 from nodeagent.agent.disk import GpuFile
 from nodeagent.agent.host import inspect_host, interface_variables
+from nodeagent.agent.identity import Identity
 from nodeagent.agent.leases import default_pool
 from nodeagent.agent.ledger import Ledger
 from nodeagent.agent.service import AgentService
@@ -22,16 +23,15 @@ from nodeagent.agent.supervisors import Supervisors
 from nodeagent.agent.uplink import Uplink
 from nodeagent.config import AgentConfig
 from nodeagent.daemon import Lifetime
-from nodeagent.errors import RefusedError, UnavailableError
+from nodeagent.errors import RefusedError
 from nodeagent.gpus.sampler import Sampler
 from nodeagent.gpus.simulated import Simulation
 from nodeagent.home import Home, host_name
-from nodeagent.model.net import join_address
+from nodeagent.model.net import dialled_at, is_loopback, join_address
 from nodeagent.model.node import Inventory
 from nodeagent.statedir import Endpoints, StateDir
-from nodeagent.textfile import read_text
 from nodeagent.venvs.settings import node_settings
-from nodeagent.wire.server import serve
+from nodeagent.wire.server import OneToken, serve
 from nodeagent.wire.v1.agent_pb2_grpc import add_AgentServicer_to_server
 
 if TYPE_CHECKING:
@@ -50,10 +50,10 @@ async def run(
 ) -> None:
     """`coordinator` is the folder of one on this host, which is used if the config names no other."""
     lifetime = Lifetime(ready_fd, lifeline_fd)
-    if (config.coordinator is None) != (config.token_file is None):
-        raise RefusedError("--coordinator and --token-file go together", hint="agent-token, in its state folder")
+    identity = Identity(config, state, coordinator)
     state.claim("agent")
     host = inspect_host(config.name or host_name(), config.address, simulation)
+    host = replace(host, labels=config.labels)
     node = _settings(config, state, host)
     if host.warning:
         log.warning("%s", host.warning)
@@ -62,7 +62,7 @@ async def run(
         metrics_server = None if lifetime.embedded else _metrics_server(config, state)
         if metrics_server:
             stack.callback(metrics_server.close)
-            host = replace(host, metrics_address=metrics_server.address)
+            host = replace(host, metrics_address=dialled_at(metrics_server.address, config.address))
         sampler = Sampler(
             simulation,
             seed=state.secret("seed"),
@@ -77,7 +77,7 @@ async def run(
         gpu_file = GpuFile(state.path, str(simulation) if simulation else None)
         ledger = Ledger(host, _gpu_limits(config, simulation), gpu_file.load())
         core = Core(ledger, supervisors.left_behind(), state.secret("id"))
-        uplink = Uplink(functools.partial(_locate, config, coordinator))
+        uplink = Uplink(identity.target)
         agent: Agent = Agent(core, config, node, gpu_file, sampler, children, supervisors, uplink, lifetime)
         sample = await sampler.sample()
         if not sample.error:
@@ -85,19 +85,20 @@ async def run(
         agent.on_sample(sample)
 
         register = functools.partial(add_AgentServicer_to_server, AgentService(agent))
-        listen = config.listen or join_address(config.address, 0)
-        server, address = await serve("nodeagent.v1.Agent", register, listen, state.secret("token"))
+        listen = config.listen or join_address(config.address if is_loopback(config.address) else "127.0.0.1", 0)
+        server, address = await serve("nodeagent.v1.Agent", register, listen, OneToken(state.secret("token")))
         stack.push_async_callback(server.stop, None)
         metrics_url = None
         if metrics_server:
-            from nodeagent.agent.metrics import scrape
+            from nodeagent.agent.metrics import scraper
 
-            await metrics_server.start(functools.partial(scrape, agent))
-            metrics_url = f"http://{metrics_server.address}/metrics"
+            await metrics_server.start(scraper(agent), identity.server_context)
+            metrics_url = f"{'https' if identity.server_context else 'http'}://{host.metrics_address}/metrics"
             log.info("serving %s", metrics_url)
         state.publish(Endpoints(address, metrics=metrics_url))
         log.info("%s is serving on %s, with state in %s", host.name, address, state.path)
         agent.start()
+        lifetime.spawn(identity.keep_renewing(uplink))
         await lifetime.wait()
         if lifetime.embedded:
             await agent.stop_everything()
@@ -131,6 +132,9 @@ def _settings(config: AgentConfig, state: StateDir, host: Inventory) -> NodeSett
         keep_files=config.keep_files,
         cache_budget=config.cache_budget,
         keep_cache=config.keep_cache,
+        # A node of an installed fleet never runs a job as root, whatever its config leaves out.
+        run_as=config.run_as or ("submitter" if os.getuid() == 0 and (state.tls / "node.pem").exists() else None),
+        labels=config.labels,
     )
 
 
@@ -138,15 +142,3 @@ def _gpu_limits(config: AgentConfig, simulation: Simulation | None) -> dict[str,
     visible = None if simulation else os.environ.get("CUDA_VISIBLE_DEVICES")
     limits = {"the agent's `gpus` setting": config.gpus, "CUDA_VISIBLE_DEVICES": visible}
     return {source: entries for source, entries in limits.items() if entries is not None}
-
-
-def _locate(config: AgentConfig, coordinator: StateDir) -> tuple[str, str]:
-    if config.coordinator and config.token_file:
-        token = read_text(Path(config.token_file)).strip()
-        if not (token.isascii() and token.isalnum()):
-            raise RefusedError(f"{config.token_file} does not hold a token")
-        return config.coordinator, token
-    endpoints = coordinator.endpoints()
-    if endpoints is None or endpoints.agents is None or coordinator.owner() is None:
-        raise UnavailableError(f"no coordinator is running in {coordinator.path}")
-    return endpoints.agents, coordinator.secret("agent-token")

@@ -13,7 +13,7 @@ import grpc
 
 from nodeagent.errors import NodeagentError, UnavailableError
 from nodeagent.model.node import Desired, Observed, Piece, Query
-from nodeagent.wire.channel import CHANNEL_OPTIONS, bearer, from_status
+from nodeagent.wire.channel import Target, bearer, from_status
 from nodeagent.wire.convert import from_wire, to_wire
 from nodeagent.wire.v1 import control_pb2 as pb
 from nodeagent.wire.v1.control_pb2_grpc import ControlStub
@@ -28,8 +28,8 @@ _TRANSIENT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.Statu
 
 
 class Uplink:
-    def __init__(self, locate: Callable[[], tuple[str, str]]) -> None:
-        """`locate` gives the coordinator's address and token, or raises UnavailableError. It is asked at each dial."""
+    def __init__(self, locate: Callable[[], Target]) -> None:
+        """`locate` may raise UnavailableError. It is asked at each dial."""
         self._locate = locate
         self._changed = asyncio.Event()
 
@@ -99,15 +99,23 @@ class Uplink:
         except NodeagentError as error:
             log.info("an answer was cut short: %s", error.message)
 
+    async def renew_certificate(self) -> str:
+        async with self._dial() as (stub, metadata):
+            call = stub.RenewCertificate(
+                pb.RenewCertificateRequest(), metadata=metadata, timeout=60, wait_for_ready=True
+            )
+            return (await call).certificate
+
     @asynccontextmanager
     async def _dial(self) -> AsyncIterator[tuple["ControlAsyncStub", Metadata]]:
-        address, token = self._locate()
-        async with grpc.aio.insecure_channel(address, CHANNEL_OPTIONS) as channel:
+        target = self._locate()
+        async with target.channel(grpc.aio) as channel:
             try:
-                yield ControlStub(channel), bearer(token)
+                yield ControlStub(channel), bearer(target.token) if target.token else ()
             except grpc.aio.AioRpcError as error:
                 if error.code() in _TRANSIENT:
-                    raise UnavailableError(f"the coordinator at {address} cannot be reached") from None
+                    tls = " with this node's certificate" if "handshake" in (error.details() or "").lower() else ""
+                    raise UnavailableError(f"the coordinator at {target.address} cannot be reached{tls}") from None
                 raise from_status(error.code(), error.details() or "") from None
 
 

@@ -2,7 +2,7 @@
 
 import click
 
-from nodeagent.cli import daemons, fleet, jobs, launch, local, ray, venv
+from nodeagent.cli import access, daemons, doctor, fleet, install, jobs, launch, local, ray, venv
 from nodeagent.errors import NodeagentError, RefusedError
 
 
@@ -26,7 +26,18 @@ def completion(shell: str) -> None:
     click.echo(completer(cli, {}, "nodeagent", "_NODEAGENT_COMPLETE").source())
 
 
-for command in (*launch.COMMANDS, *jobs.COMMANDS, *fleet.COMMANDS, *daemons.COMMANDS, local.local, ray.ray, venv.venv):
+for command in (
+    *launch.COMMANDS,
+    *jobs.COMMANDS,
+    *fleet.COMMANDS,
+    *install.COMMANDS,
+    *access.COMMANDS,
+    doctor.doctor,
+    *daemons.COMMANDS,
+    local.local,
+    ray.ray,
+    venv.venv,
+):
     cli.add_command(command)
 
 

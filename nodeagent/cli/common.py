@@ -53,7 +53,7 @@ def marked(name: str, simulated: bool) -> str:
 
 def complete_job(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
     from nodeagent.client.client import Client
-    from nodeagent.client.connection import fleet_is_up
+    from nodeagent.client.locating import fleet_is_up
 
     try:
         with Client() as client:

@@ -18,7 +18,7 @@ def _daemon_flags(command: F) -> F:
     for flag in (
         click.option("--lifeline-fd", type=int, hidden=True),
         click.option("--ready-fd", type=int, hidden=True),
-        click.option("--listen", metavar="ADDRESS:PORT", help="Where to serve gRPC. Loopback only."),
+        click.option("--listen", metavar="ADDRESS:PORT", help="Where to serve gRPC."),
         click.option("--state-dir", type=_PATH, metavar="DIR", help="By default, the local fleet's."),
         click.option("--config", type=_PATH, metavar="FILE", help="By default, the user's config.toml."),
     ):
@@ -35,8 +35,11 @@ def _overridden(config: T, flags: dict[str, Any]) -> T:
 
 @click.command()
 @_daemon_flags
-@click.option("--agent-listen", metavar="ADDRESS:PORT", help="Where agents connect. Loopback only.")
-@click.option("--http-listen", metavar="ADDRESS:PORT", help="For /metrics and Ray's Jobs API. Loopback only.")
+@click.option(
+    "--address", metavar="HOST", help="By which others reach it. This turns TLS on, which a port beyond loopback needs."
+)
+@click.option("--agent-listen", metavar="ADDRESS:PORT", help="Where agents connect.")
+@click.option("--http-listen", metavar="ADDRESS:PORT", help="For /metrics and Ray's Jobs API.")
 @click.option("--output-root", type=_ABSOLUTE, metavar="DIR", help="Storage that all nodes share, for jobs' outputs.")
 def coordinator(
     config: Path | None, state_dir: Path | None, ready_fd: int | None, lifeline_fd: int | None, **flags: Any
@@ -51,16 +54,16 @@ def coordinator(
 
     settings = _overridden(load_config(config).coordinator, flags)
     if lifeline_fd is not None:  # Any number of embedded fleets run beside the one whose ports the config names.
-        settings = replace(settings, listen=None, agent_listen=None, http_listen=None)
+        settings = replace(settings, address=None, listen=None, agent_listen=None, http_listen=None)
     state = StateDir(state_dir or Home.current().local_fleet / "coordinator")
     asyncio.run(run(settings, state, ready_fd, lifeline_fd))
 
 
 @click.command()
 @_daemon_flags
-@click.option("--metrics-listen", metavar="ADDRESS:PORT", help="Where to serve /metrics. Loopback only.")
+@click.option("--metrics-listen", metavar="ADDRESS:PORT", help="Where to serve /metrics.")
 @click.option("--name", metavar="NAME", help="The node's name. By default, the host's.")
-@click.option("--address", metavar="IP", help="Where other nodes' workers reach this node's. Loopback only.")
+@click.option("--address", metavar="IP", help="Where other nodes' workers reach this node's.")
 @click.option("--coordinator", metavar="ADDRESS:PORT", help="Its port for agents. By default, the local fleet's.")
 @click.option("--token-file", type=_ABSOLUTE, metavar="FILE", help="`agent-token` in the coordinator's state folder.")
 @click.option("--cache-dir", type=_ABSOLUTE, metavar="DIR", help="For venvs and jobs' caches.")

@@ -29,7 +29,7 @@ def run(command: Sequence[str], simulate: str | None, dry_run: bool, **flags: An
     Ctrl-C cancels the job. With no fleet up, an embedded one runs it in place, on this machine's GPUs.
     """
     from nodeagent.client.client import Client
-    from nodeagent.client.connection import fleet_is_up
+    from nodeagent.client.locating import fleet_is_up
     from nodeagent.home import Home
 
     on_a_fleet = simulate is None and fleet_is_up()
@@ -53,7 +53,7 @@ def run(command: Sequence[str], simulate: str | None, dry_run: bool, **flags: An
 @_command
 def submit(command: Sequence[str], dry_run: bool, **flags: Any) -> int:
     """Queue a job, print its id, and return."""
-    from nodeagent.client.connection import fleet_is_up
+    from nodeagent.client.locating import fleet_is_up
 
     if dry_run:
         return _rehearse(connect() if fleet_is_up() else None, command, given(flags))

@@ -63,6 +63,8 @@ def env(name: str | None, as_json: bool) -> None:
     Use it as: eval "$(nodeagent ray env NAME)"
     """
     variables = connect().ray_env(name)
+    if variables["RAY_ADDRESS"].startswith("https:"):
+        say("Ray's tools also need the fleet's CA: nodeagent token ca > ca.pem; ray job submit --verify ca.pem ...")
     if as_json:
         print_json(variables)
     else:

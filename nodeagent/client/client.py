@@ -9,8 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, Self
 
-from nodeagent.client.connection import Connection, Locate, default_fleet
+from nodeagent.client.connection import Connection
 from nodeagent.client.draft import Draft
+from nodeagent.client.locating import Locate, default_fleet
 from nodeagent.client.sender import Sender, secrets_of
 from nodeagent.errors import RefusedError, UnavailableError
 from nodeagent.model.spec import LastingCluster
@@ -19,7 +20,17 @@ from nodeagent.wire.convert import from_wire, to_bytes
 from nodeagent.wire.v1 import coordinator_pb2 as pb
 
 if TYPE_CHECKING:
-    from nodeagent.model.status import GpuStatus, JobStatus, LogChunk, NodeStatus, PrefetchStatus, VenvStatus
+    from nodeagent.model.status import (
+        Credential,
+        Finding,
+        GpuStatus,
+        JobStatus,
+        LogChunk,
+        NewToken,
+        NodeStatus,
+        PrefetchStatus,
+        VenvStatus,
+    )
 
 StrPath = str | os.PathLike[str]
 
@@ -29,7 +40,7 @@ def _silent(sentence: str) -> None:
 
 
 class Client:
-    """A connection to the fleet that NODEAGENT_COORDINATOR names, or else to the local one.
+    """A connection to the fleet that NODEAGENT_COORDINATOR names, or that you are logged in to, or the local one.
 
     Wherever a method takes a job, that is an id, a name (for the latest job that has it), or a status. `progress` is
     called with a sentence about whatever takes time.
@@ -178,6 +189,34 @@ class Client:
 
         return write_backup((part.data for part in self._connection.stream("Backup", pb.BackupRequest())), destination)
 
+    def diagnose(self) -> list[Finding]:
+        """The doctor's checks, of every node."""
+        found = self._connection.stream("DiagnoseNodes", pb.ListRequest())
+        return sorted(map(_result, found), key=lambda finding: natural_order(finding.node))
+
+    def create_token(self, role: str, *, user: str | None = None, expires: float | str | None = None) -> NewToken:
+        """The role is "admin" or "member", for a `user`; or "join" or "monitor"."""
+        if role not in ("admin", "member", "join", "monitor"):
+            raise RefusedError(f"a token's role is admin, member, join or monitor, not {role!r:.80}")
+        lifetime, role_number = _seconds(expires, "--expires"), pb.Role.Value(f"ROLE_{role.upper()}")
+        request = pb.CreateTokenRequest(role=role_number, user=_name(user or ""), lifetime=lifetime)
+        from nodeagent.model.status import NewToken
+
+        return from_wire(NewToken, self._connection.call("CreateToken", lambda: request))
+
+    def credentials(self) -> list[Credential]:
+        return [_result(each) for each in self._connection.stream("ListCredentials", pb.ListRequest())]
+
+    def revoke(
+        self, credential: str | None = None, *, user: str | None = None, node: str | None = None
+    ) -> list[Credential]:
+        """One credential by its id, all of a user's tokens, or a node's certificate. Returns what was revoked."""
+        which = {name: _name(text) for name, text in (("id", credential), ("user", user), ("node", node)) if text}
+        if len(which) != 1:
+            raise RefusedError("name one of an id, a user and a node to revoke")
+        found = self._connection.stream("RevokeCredentials", pb.RevokeCredentialsRequest(**which))
+        return list(map(_result, found))
+
     def prune_venvs(self, *, nodes: Sequence[str] = ()) -> list[VenvStatus]:
         """Evicts the venvs that no job is using from `nodes`, or from all that are connected, and returns them."""
         found = self._connection.stream("PruneVenvs", pb.PruneVenvsRequest(nodes=map(_name, nodes)))
@@ -214,7 +253,7 @@ class Client:
         """Queues a Ray cluster that lasts until it is cancelled. With `address`, its nodes join that head instead."""
         flags |= {"name": name, "ray": True}
         job = self._sender.draft((), Path(cwd), flags, LastingCluster(address))
-        if job.secrets.get("RAY_AUTH_TOKEN") == self._connection.token:  # Left by `nodeagent ray env`.
+        if job.secrets.get("RAY_AUTH_TOKEN") == self._connection.target.token:  # Left by `nodeagent ray env`.
             raise RefusedError("RAY_AUTH_TOKEN is the fleet's own token", hint="export it with the head's")
         return self._submit(job)
 
@@ -222,7 +261,7 @@ class Client:
         """The variables that point Ray's own tools at a running Ray job's cluster or, with no job, at the queue."""
         if job is None:
             address = url = self._connection.call("GetFleet", pb.GetFleetRequest).url
-            token = self._connection.token
+            token = self._connection.target.token
             if not url:
                 raise RefusedError("an embedded fleet does not serve Ray's Jobs API", hint="nodeagent local up")
         else:

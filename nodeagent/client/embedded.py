@@ -12,11 +12,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from nodeagent.client.connection import Locate, in_folder
 from nodeagent.client.daemons import Layout, locked
+from nodeagent.client.locating import Locate, in_folder
 from nodeagent.errors import UnavailableError
 from nodeagent.home import Home
 from nodeagent.statedir import StateDir
+from nodeagent.wire.channel import Target
 
 
 @contextmanager
@@ -33,7 +34,7 @@ def embedded_fleet(simulate: str | None) -> Iterator[Locate]:
     processes: list[subprocess.Popen[bytes]] = []
     coordinator = layout.coordinator(folder)
 
-    def locate() -> tuple[str, str]:
+    def locate() -> Target:
         if held.closed:
             raise UnavailableError("a daemon of the embedded fleet has died, which ends its jobs")
         return in_folder(coordinator.state)()

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from nodeagent.client.client import Client
-from nodeagent.client.connection import in_folder, local_coordinator
 from nodeagent.client.daemons import Layout, locked, terminate
+from nodeagent.client.locating import in_folder, local_coordinator
 from nodeagent.errors import NodeagentError, NotFoundError, RefusedError
 from nodeagent.gpus.simulated import Simulation
 from nodeagent.home import Home

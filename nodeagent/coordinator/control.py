@@ -4,9 +4,11 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 
+from nodeagent.coordinator.enrolment import Enrolment, calling_node
 from nodeagent.coordinator.events import NodeConnected, NodeDisconnected, NodeObserved
 from nodeagent.coordinator.fleet import Fleet
 from nodeagent.coordinator.gate import check_newcomer
+from nodeagent.errors import DeniedError, RefusedError
 from nodeagent.model.node import Desired, Observed, Piece
 from nodeagent.wire.convert import from_wire, to_wire
 from nodeagent.wire.server import Context
@@ -17,14 +19,14 @@ log = logging.getLogger(__name__)
 
 
 class ControlService(ControlServicer):
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+    def __init__(self, fleet: Fleet, enrolment: Enrolment | None) -> None:
+        self._fleet, self._enrolment = fleet, enrolment
 
     async def Attach(self, requests: AsyncIterator[pb.Observed], context: Context) -> AsyncIterator[pb.AttachResponse]:
         fleet = self._fleet
         if (greeting := await anext(aiter(requests), None)) is None:
             return
-        first = from_wire(Observed, greeting)
+        first = _observed(greeting, calling_node())
         node = first.inventory.name
         check_newcomer(fleet.core, first)
         link = fleet.links.attach(node)
@@ -35,7 +37,7 @@ class ControlService(ControlServicer):
 
         async def listen() -> None:
             async for message in requests:
-                fleet.handle(NodeObserved(from_wire(Observed, message)))
+                fleet.handle(NodeObserved(_observed(message, node)))
                 if fleet.unsaved and sent and sent.heartbeat:
                     link.send_desired()
 
@@ -67,10 +69,35 @@ class ControlService(ControlServicer):
                 log.info("%s disconnected", node)
 
     async def DownloadSnapshot(self, request: pb.DownloadSnapshotRequest, context: Context) -> AsyncIterator[pb.Piece]:
+        if (node := calling_node()) and request.digest not in self._needed_by(node):
+            raise DeniedError(f"{node} has no job with that snapshot")
         for data in self._fleet.snapshots.read(request.digest, request.offset):
             yield pb.Piece(data=data)
 
     async def Answer(self, requests: AsyncIterator[pb.Piece], context: Context) -> pb.AnswerResponse:
         query_id = dict(context.invocation_metadata() or ()).get("query-id", "")
-        await self._fleet.links.deliver(str(query_id), (from_wire(Piece, piece) async for piece in requests))
+        pieces = (from_wire(Piece, piece) async for piece in requests)
+        await self._fleet.links.deliver(calling_node(), str(query_id), pieces)
         return pb.AnswerResponse()
+
+    async def RenewCertificate(
+        self, request: pb.RenewCertificateRequest, context: Context
+    ) -> pb.RenewCertificateResponse:
+        if self._enrolment is None:
+            raise RefusedError("this fleet has no TLS")
+        return pb.RenewCertificateResponse(certificate=self._enrolment.renew())
+
+    def _needed_by(self, name: str) -> set[str | None]:
+        core = self._fleet.core
+        specs = [job.spec for job in core.nodes[name].jobs.values()] if name in core.nodes else []
+        return {spec.code.snapshot for spec in (*specs, *core.prefetches.specs_for(name))}
+
+
+def _observed(message: pb.Observed, speaker: str | None) -> Observed:
+    try:
+        observed = from_wire(Observed, message)
+    except (TypeError, ValueError) as error:
+        raise RefusedError(f"the node's state is incomplete: {error}") from None
+    if speaker not in (None, observed.inventory.name):
+        raise DeniedError(f"{speaker} cannot speak for {observed.inventory.name[:80]}", hint=f"--name {speaker}")
+    return observed

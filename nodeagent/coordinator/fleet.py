@@ -47,6 +47,7 @@ class Fleet:
         self._reminders: dict[events.Reminder, asyncio.TimerHandle] = {}
         self._changes: dict[str, asyncio.Event] = {}
         self._stopped = False
+        self.on_job_saved: list[Callable[[Job], None]] = []
         self.handle(events.Started())
 
     def stop(self) -> None:
@@ -97,14 +98,19 @@ class Fleet:
 
     def submit(self, request_id: str, user: str, spec: JobSpec, job_secrets: Mapping[str, str]) -> Job:
         if earlier := self.store.job_by_request(request_id):
+            if earlier.user != user:
+                raise RefusedError("request_id is another user's")
             return self.job(earlier.id)
+        if sum(job.user == user for job in self.core.jobs.values()) >= (most := self.core.settings.max_jobs_per_user):
+            message = f"{user} already has {most} jobs that have not ended, which is the fleet's limit"
+            raise RefusedError(message, hint="a higher max_jobs_per_user under [coordinator]")
         self.check(spec, job_secrets)
         self.require_snapshot(spec)
         token = secrets.token_hex(32) if spec.ray and not spec.outside_head else ""
         submitted = events.Submitted(Job(self._new_id(), request_id, user, spec, time.time(), token), job_secrets)
         try:
             self.store.save((), [submitted])
-        except sqlite3.Error as error:
+        except (sqlite3.Error, OSError) as error:
             raise RefusedError(f"the coordinator cannot write its database: {error}") from None
         log.info("job %s [queued] submitted by %s", submitted.job.id, user)
         self.handle(submitted)
@@ -120,9 +126,14 @@ class Fleet:
             self.command(events.CancelRequested(job.id, user))
         return job
 
-    def job(self, name: str) -> Job:
-        """By id, or else the latest of that name."""
-        job = self.core.jobs.get(name) or self.store.job_by_id(name) or self.store.job_by_name(name)
+    def disconnect(self, name: str) -> None:
+        if name in self.links.connected:
+            self.links.hang_up(name)
+            self.handle(events.NodeDisconnected(name, self.core.nodes[name].observed.session))
+
+    def job(self, name: str, user: str | None = None) -> Job:
+        """By id, or else the latest of that name, and the user's own before another's."""
+        job = self.core.jobs.get(name) or self.store.job_by_id(name) or self.store.job_by_name(name, user)
         if job is None and (strays := self.core.strays_of(name)):
             node = strays[0][0].name
             message = f"job {name} is running on {node}, but this coordinator's database has no record of it"
@@ -164,7 +175,7 @@ class Fleet:
         logs = [effect for effect in effects if isinstance(effect, events.SaveLogEnds)]
         try:
             self.store.save(nodes, [events.Submitted(job, core.secrets[job.id]) for job in jobs], logs)
-        except sqlite3.Error as error:
+        except (sqlite3.Error, OSError) as error:
             if self.unsaved is None:
                 log.error("cannot write the database, so nothing new starts; jobs run on: %s", error)
             self.unsaved = str(error)
@@ -178,6 +189,8 @@ class Fleet:
             log.info("%s is to stop what is left of %s", record.inventory.name, ", ".join(record.leftovers))
         for job in jobs:
             log.info("job %s [%s] %s", job.id, job.state, job.reason.text.partition("\n")[0])
+            for listener in self.on_job_saved:
+                listener(job)
             if job.state.ended:
                 core.drop(job.id)
         for effect in effects:

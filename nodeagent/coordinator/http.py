@@ -1,37 +1,58 @@
 """An HTTP server that is closed by default."""
 
-import hmac
+import ssl
 from collections.abc import Awaitable, Callable, Iterable
+from contextvars import ContextVar
 
 from aiohttp import web
 
-from nodeagent.errors import NodeagentError, NotFoundError, RefusedError, UnavailableError
+from nodeagent import errors
+from nodeagent.errors import NodeagentError, RefusedError
 from nodeagent.model.net import join_address
+from nodeagent.wire.server import Call, Guard
+
+# For a handler that streams, to call before each piece: it raises once the caller's token is revoked.
+still_admitted: ContextVar[Callable[[], None]] = ContextVar("still_admitted")
 
 _OPEN_PATHS = {"/healthz", "/metrics"}
 _MAX_BODY_BYTES = 4 << 20  # For bodies that are read whole. Uploads are streamed, under a limit of their own.
 _STOP_PATIENCE = 0.1  # Seconds. A followed log lasts as long as its job, so there is no point in waiting for requests.
-_STATUSES = ((NotFoundError, 404), (RefusedError, 400), (UnavailableError, 503), (NodeagentError, 500))
+_STATUSES = {
+    errors.DeniedError: 403,
+    errors.NotFoundError: 404,
+    errors.ThrottledError: 429,
+    errors.RefusedError: 400,
+    errors.UnavailableError: 503,
+}
 
 
-async def serve(routes: Iterable[web.RouteDef], address: str, token: str) -> tuple[web.AppRunner, str]:
+async def serve(
+    routes: Iterable[web.RouteDef], address: str, guard: Guard, tls: ssl.SSLContext | None
+) -> tuple[web.AppRunner, str]:
     """Starts serving, and returns the server with the address that it got."""
-    expected = f"Bearer {token}".encode()
 
     @web.middleware
     async def gate(
         request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
     ) -> web.StreamResponse:
-        """Lets in only callers with the token, and turns our errors into statuses. A new route gets both unasked."""
-        given = request.headers.get("Authorization", "").encode(errors="replace")
-        if request.path not in _OPEN_PATHS and not hmac.compare_digest(given, expected):
-            refusal = RefusedError("the token is missing or wrong", hint='eval "$(nodeagent ray env)"')
-            return web.Response(status=403 if given else 401, text=str(refusal), headers={"WWW-Authenticate": "Bearer"})
-        try:
+        """Puts every request to the guard, and turns our errors into statuses. A new route gets both unasked."""
+        if request.path in _OPEN_PATHS:
             return await handler(request)
+        token = request.headers.get("Authorization", "").removeprefix("Bearer ")
+        try:
+            if (resource := request.match_info.route.resource) is None:
+                guard.recognize(token)
+                return await handler(request)  # There is no such route, which is all that it says.
+            with guard.admit(Call(f"{request.method} {resource.canonical}", token, request.remote or "")) as check:
+                still_admitted.set(check)
+                return await handler(request)
+        except errors.UnknownCallerError as error:
+            refusal = RefusedError(error.message, hint='eval "$(nodeagent ray env)"')
+            return web.Response(status=403 if token else 401, text=str(refusal), headers={"WWW-Authenticate": "Bearer"})
         except NodeagentError as error:
-            status = next(status for kind, status in _STATUSES if isinstance(error, kind))
-            return web.Response(status=status, text=str(error).encode(errors="replace").decode())
+            return web.Response(
+                status=_STATUSES.get(type(error), 500), text=str(error).encode(errors="replace").decode()
+            )
 
     app = web.Application(middlewares=[gate], client_max_size=_MAX_BODY_BYTES)
     app.add_routes([web.get("/healthz", _healthy), *routes])
@@ -39,7 +60,7 @@ async def serve(routes: Iterable[web.RouteDef], address: str, token: str) -> tup
     await runner.setup()
     host, _, port = address.rpartition(":")
     try:
-        await web.TCPSite(runner, host.strip("[]"), int(port)).start()
+        await web.TCPSite(runner, host.strip("[]"), int(port), ssl_context=tls).start()
     except OSError:
         await runner.cleanup()
         raise RefusedError(f"cannot listen on {address}", hint="stop what uses that port, or choose another") from None

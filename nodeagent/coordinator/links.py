@@ -5,9 +5,10 @@ import secrets
 from collections.abc import AsyncGenerator, AsyncIterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 from nodeagent.errors import NodeagentError, NotFoundError, UnavailableError
-from nodeagent.model.node import FilesQuery, LogsQuery, Piece, Query
+from nodeagent.model.node import Piece, Query
 
 
 @dataclass
@@ -61,14 +62,12 @@ class Links:
                 while node not in self.connected:
                     await self._arrival.wait()
 
-    async def ask(
-        self, node: str, *, logs: LogsQuery | None = None, files: FilesQuery | None = None, prune: bool = False
-    ) -> AsyncGenerator[Piece]:
-        """The node's answer. It is whole if this ends without an error."""
+    async def ask(self, node: str, **question: Any) -> AsyncGenerator[Piece]:
+        """The node's answer to a query with these fields. It is whole if this ends without an error."""
         offline = UnavailableError(f"{node} is offline", hint="again once `nodeagent nodes` shows it as ready")
         if (link := self.connected.get(node)) is None:
             raise offline
-        query, answer = Query(secrets.token_hex(16), logs, files, prune), _Answer()
+        query, answer = Query(secrets.token_hex(16), **question), _Answer()
         self._answers[query.id] = link.answers[query.id] = answer
         link.outbox.put_nowait(query)
         try:
@@ -84,8 +83,9 @@ class Links:
             answer.finished.set()
             del self._answers[query.id], link.answers[query.id]
 
-    async def deliver(self, query_id: str, pieces: AsyncIterable[Piece]) -> None:
+    async def deliver(self, node: str | None, query_id: str, pieces: AsyncIterable[Piece]) -> None:
         """Returns when the asker has read all that it wants."""
-        if (answer := self._answers.get(query_id)) and not answer.pieces.done():
+        asked = self._answers if node is None else link.answers if (link := self.connected.get(node)) else {}
+        if (answer := asked.get(query_id)) and not answer.pieces.done():
             answer.pieces.set_result(pieces)
             await answer.finished.wait()

@@ -52,7 +52,7 @@ class Node:
     def state(self) -> NodeState:
         if not self.connected:
             return NodeState.UNREACHABLE
-        if self._drain(None):
+        if self._drain(None) or self.inventory.unhealthy:
             return NodeState.DRAINING
         return NodeState.DEGRADED if self._ailment() else NodeState.READY
 
@@ -116,7 +116,7 @@ class Node:
         return NodeStatus(
             name=host.name,
             state=self.state,
-            reason="; ".join(filter(None, [drain.reason if drain else None, trouble])) or host.warning,
+            reason="; ".join(filter(None, [drain.reason if drain else None, host.unhealthy, trouble])) or host.warning,
             address=host.address,
             gpus=len(host.gpus),
             free_gpus=sum(gpu.state is GpuState.FREE for gpu in self.gpus()),
@@ -125,6 +125,7 @@ class Node:
             driver_version=host.driver_version,
             simulated=host.simulated,
             sample_age=None if host.sampled_at is None else max(now - host.sampled_at, 0.0),
+            labels=host.labels,
         )
 
     def gpus(self) -> list[GpuStatus]:

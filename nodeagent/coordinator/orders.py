@@ -19,6 +19,7 @@ class FleetSettings:
     env: Mapping[str, str] = field(default_factory=dict)
     output_root: str | None = None
     node_timeout: float = 20.0
+    max_jobs_per_user: int = 10_000
 
 
 def order_for(job: Job, node: Node, settings: FleetSettings, secrets: Mapping[str, str]) -> Order:

@@ -26,6 +26,7 @@ class Prefetch:
     spec: JobSpec
     nodes: tuple[str, ...]
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
+    user: str = ""
     reports: dict[str, Report] = field(default_factory=dict)  # The latest from each node that has begun.
 
     def done_on(self, node: str) -> bool:
@@ -85,7 +86,7 @@ class _Builds:
         if (build := self._running.get(node)) is None:
             return []
         prefetch = build.prefetch
-        launch = Launch(prefetch.id, 0, prefetch.spec, (), 0, 0, 0, secrets=prefetch.secrets)
+        launch = Launch(prefetch.id, 0, prefetch.spec, (), 0, 0, 0, secrets=prefetch.secrets, user=prefetch.user)
         return [Order(build.id, build.goal, launch if build.goal is Goal.PREPARE else None)]
 
 
@@ -102,6 +103,9 @@ class Prefetches:
     def specs(self) -> list[JobSpec]:
         return [prefetch.spec for prefetch in self.requested.values()]
 
+    def specs_for(self, node: str) -> list[JobSpec]:
+        return [each.spec for each in (*self.requested.values(), *self._ahead.values()) if node in each.nodes]
+
     def withdraw(self, prefetch_id: str) -> list[str]:
         """Returns the nodes that must be told, like `plan`."""
         return self._builds.stop(self.requested.pop(prefetch_id))
@@ -117,7 +121,7 @@ class Prefetches:
         for job in islice((job for job in jobs.values() if job.may_start), PREFETCH_JOBS):
             if job.id not in self._ahead and any(venv.needs_building for venv in job.spec.venvs):
                 likely = candidates(job.spec.group.shape, [node.room() for node in nodes], PREFETCH_NODES)
-                self._ahead[job.id] = Prefetch(job.id, job.spec, likely, secrets[job.id])
+                self._ahead[job.id] = Prefetch(job.id, job.spec, likely, secrets[job.id], job.user)
         ahead = [each for each in self._ahead.values() if jobs[each.id].state is JobState.QUEUED]
         if wanted := [*self.requested.values(), *ahead]:
             told += self._builds.start(wanted, {node.name for node in nodes if node.connected})

@@ -17,7 +17,7 @@ _UNDER_WAY = (PrefetchState.WAITING, PrefetchState.BUILDING)
 
 
 async def prefetch_venvs(
-    fleet: Fleet, specs: Sequence[JobSpec], secrets: Mapping[str, str], chosen: Sequence[str]
+    fleet: Fleet, specs: Sequence[JobSpec], secrets: Mapping[str, str], chosen: Sequence[str], user: str
 ) -> AsyncGenerator[PrefetchStatus]:
     if not 0 < len(specs) <= MAX_VENVS:
         raise RefusedError(f"a prefetch builds 1 to {MAX_VENVS} venvs, not {len(specs)}")
@@ -25,7 +25,7 @@ async def prefetch_venvs(
         validate(spec, secrets)
         fleet.require_snapshot(spec)
     nodes = _nodes(fleet, chosen)
-    prefetches = [Prefetch(os.urandom(8).hex(), spec, nodes, secrets) for spec in specs]
+    prefetches = [Prefetch(os.urandom(8).hex(), spec, nodes, secrets, user) for spec in specs]
     for prefetch in prefetches:
         fleet.handle(PrefetchRequested(prefetch))
     sent: dict[tuple[str, str], PrefetchStatus] = {}

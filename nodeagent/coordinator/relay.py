@@ -1,19 +1,23 @@
-"""Brings files and venv lists from the nodes that hold them."""
+"""Brings files, venv lists and check-ups from the nodes that hold them."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from typing import TypeVar
 
 from nodeagent.coordinator.attempt import Attempt
 from nodeagent.coordinator.fleet import Fleet
 from nodeagent.coordinator.job import Job
-from nodeagent.errors import NotFoundError
-from nodeagent.model.node import FilesQuery
-from nodeagent.model.status import VenvStatus
+from nodeagent.errors import NodeagentError, NotFoundError
+from nodeagent.model.node import DoctorQuery, FilesQuery
+from nodeagent.model.status import Finding, Severity, VenvStatus
 from nodeagent.model.units import natural_order
 
 T = TypeVar("T")
+
+_PEERS = 16
+_CHECK_UP_PATIENCE = 60.0
 
 
 def attempt_of(job: Job, number: int | None) -> Attempt | None:
@@ -49,13 +53,15 @@ async def read_files(
         raise absent[0]
 
 
-async def list_venvs(fleet: Fleet, nodes: Sequence[str] = (), *, prune: bool = False) -> AsyncGenerator[VenvStatus]:
+async def list_venvs(
+    fleet: Fleet, user: str | None, nodes: Sequence[str] = (), *, prune: bool = False
+) -> AsyncGenerator[VenvStatus]:
     """Of those nodes, or of all that are connected. With `prune`, the idle venvs, which are evicted."""
     names = {fleet.node(name).name for name in nodes} or fleet.links.connected
 
     async def of(node: str) -> AsyncGenerator[VenvStatus]:
         simulated = fleet.core.nodes[node].inventory.simulated
-        async with aclosing(fleet.links.ask(node, prune=prune)) as pieces:
+        async with aclosing(fleet.links.ask(node, prune=prune, user=user)) as pieces:
             async for piece in pieces:
                 if piece.venv:
                     yield VenvStatus(node=node, simulated=simulated, **vars(piece.venv))
@@ -63,6 +69,28 @@ async def list_venvs(fleet: Fleet, nodes: Sequence[str] = (), *, prune: bool = F
     async with aclosing(merged(map(of, sorted(names, key=natural_order)), at_once=True)) as venvs:
         async for venv in venvs:
             yield venv
+
+
+async def diagnose(fleet: Fleet) -> AsyncGenerator[Finding]:
+    """Each node tries the next few, in a ring: a large fleet's every pair would be a flood."""
+    nodes = sorted(fleet.core.members, key=lambda node: natural_order(node.name))
+    listening = [(node.name, at) for node in nodes if node.connected and (at := node.inventory.metrics_address)]
+
+    async def of(number: int, name: str) -> AsyncGenerator[Finding]:
+        ring = (listening[(number + step) % len(listening)] for step in range(min(len(listening), _PEERS + 1)))
+        query = DoctorQuery({peer: at for peer, at in ring if peer != name})
+        try:
+            async with asyncio.timeout(_CHECK_UP_PATIENCE), aclosing(fleet.links.ask(name, doctor=query)) as pieces:
+                findings = [replace(piece.finding, node=name) async for piece in pieces if piece.finding]
+        except (NodeagentError, TimeoutError) as error:
+            detail = error.message if isinstance(error, NodeagentError) else "its agent did not answer in time"
+            findings = [Finding(name, "agent", Severity.FAILURE, detail, "there: journalctl -u nodeagent-agent")]
+        for finding in findings:
+            yield finding
+
+    async with aclosing(merged([of(n, node.name) for n, node in enumerate(nodes)], at_once=True)) as findings:
+        async for finding in findings:
+            yield finding
 
 
 async def merged(streams: Iterable[AsyncGenerator[T]], *, at_once: bool) -> AsyncGenerator[T]:

@@ -7,14 +7,18 @@ from contextlib import aclosing
 from typing import Any
 
 from nodeagent.coordinator import admin, logs, relay, views
+from nodeagent.coordinator.access import caller
+from nodeagent.coordinator.credential_service import CredentialService
+from nodeagent.coordinator.enrolment import Enrolment
 from nodeagent.coordinator.fleet import Fleet
 from nodeagent.coordinator.job import Job
+from nodeagent.coordinator.keyring import Keyring
 from nodeagent.coordinator.node import Node
 from nodeagent.coordinator.prefetching import prefetch_venvs
 from nodeagent.errors import NotFoundError, RefusedError
 from nodeagent.model.net import join_address
 from nodeagent.model.spec import JobSpec
-from nodeagent.model.status import JobState, LogChunk
+from nodeagent.model.status import JobState, JobStatus, LogChunk
 from nodeagent.model.units import natural_order
 from nodeagent.wire.channel import CHUNK_BYTES
 from nodeagent.wire.convert import from_bytes, from_wire, to_wire
@@ -24,18 +28,22 @@ from nodeagent.wire.v1 import job_pb2
 from nodeagent.wire.v1.coordinator_pb2_grpc import CoordinatorServicer
 
 
-class CoordinatorService(CoordinatorServicer):
-    def __init__(self, fleet: Fleet, defaults: Mapping[str, Any], user: str, url: str = "") -> None:
-        self._fleet = fleet
+class CoordinatorService(CredentialService, CoordinatorServicer):
+    def __init__(
+        self, fleet: Fleet, keyring: Keyring, enrolment: Enrolment | None, defaults: Mapping[str, Any], url: str
+    ) -> None:
+        super().__init__(fleet, keyring, enrolment)
         self._defaults = defaults
-        self._user = user  # There is one token, and it stands for the account that runs the coordinator.
         self._url = url  # Of the HTTP server. Empty in an embedded fleet, which has none.
 
     async def GetFleet(self, request: pb.GetFleetRequest, context: Context) -> pb.GetFleetResponse:
-        limit = self._fleet.snapshots.max_bytes
-        shared = self._fleet.core.settings.output_root is not None
         return pb.GetFleetResponse(
-            defaults_json=json.dumps(self._defaults), max_snapshot_bytes=limit, url=self._url, shared_outputs=shared
+            defaults_json=json.dumps(self._defaults),
+            max_snapshot_bytes=self._fleet.snapshots.max_bytes,
+            url=self._url,
+            shared_outputs=self._fleet.core.settings.output_root is not None,
+            user=caller().name,
+            role=pb.ROLE_ADMIN if caller().is_admin else pb.ROLE_MEMBER,
         )
 
     async def CheckJob(self, request: pb.CheckJobRequest, context: Context) -> pb.CheckJobResponse:
@@ -54,28 +62,29 @@ class CoordinatorService(CoordinatorServicer):
     async def SubmitJob(self, request: pb.SubmitJobRequest, context: Context) -> job_pb2.JobStatus:
         if not 0 < len(request.request_id) <= 128:
             raise RefusedError("request_id must be 1 to 128 characters")
-        job = self._fleet.submit(request.request_id, self._user, _spec(request.spec), _secrets(request.secrets))
-        return self._detail(job)
+        job = self._fleet.submit(request.request_id, caller().name, _spec(request.spec), _secrets(request.secrets))
+        return self._detail(caller().require_own(job))
 
     async def GetJob(self, request: pb.JobRequest, context: Context) -> job_pb2.JobStatus:
-        return self._detail(self._fleet.job(request.job))
+        return self._detail(self._fleet.job(request.job, caller().name))
 
     async def WatchJob(self, request: pb.JobRequest, context: Context) -> AsyncIterator[job_pb2.JobStatus]:
-        async for job in self._fleet.watch(request.job):
+        async for job in self._fleet.watch(self._fleet.job(request.job, caller().name).id):
             yield self._detail(job)
 
     async def CancelJob(self, request: pb.JobRequest, context: Context) -> job_pb2.JobStatus:
-        return self._detail(self._fleet.cancel(request.job, self._user))
+        return self._detail(self._fleet.cancel(self._own(request.job).id, caller().name))
 
     async def UpdateJob(self, request: pb.UpdateJobRequest, context: Context) -> job_pb2.JobStatus:
-        return self._detail(admin.update(self._fleet, request.job, _optional(request, "time_limit"), request.release))
+        job, time_limit = self._own(request.job), _optional(request, "time_limit")
+        return self._detail(admin.update(self._fleet, job.id, time_limit, request.release))
 
     async def ListJobs(self, request: pb.ListJobsRequest, context: Context) -> AsyncIterator[job_pb2.JobStatus]:
         for job in self._fleet.jobs(ended_too=request.all):
-            yield to_wire(job_pb2.JobStatus, views.summary(job, self._fleet.core))
+            yield _shown(job, views.summary(job, self._fleet.core))
 
     async def ReadLogs(self, request: pb.ReadLogsRequest, context: Context) -> AsyncIterator[job_pb2.LogChunk]:
-        job = self._fleet.job(request.job)
+        job = self._own(request.job)
         if request.HasField("group") and request.group != job.spec.group.name:
             raise NotFoundError(f"job {job.id} has no group {request.group!r}", hint=f"--group {job.spec.group.name}")
         rank, number = _optional(request, "rank"), _optional(request, "attempt")
@@ -87,7 +96,7 @@ class CoordinatorService(CoordinatorServicer):
 
     async def ReadFiles(self, request: pb.ReadFilesRequest, context: Context) -> AsyncIterator[pb.ReadFilesResponse]:
         path, number = from_bytes(request.path), _optional(request, "attempt")
-        archives = relay.read_files(self._fleet, request.job, path, request.node or None, number)
+        archives = relay.read_files(self._fleet, self._own(request.job).id, path, request.node or None, number)
         async with aclosing(archives):
             async for node, data in archives:
                 yield pb.ReadFilesResponse(node=node, data=data)
@@ -102,17 +111,20 @@ class CoordinatorService(CoordinatorServicer):
 
     async def DrainNode(self, request: pb.DrainNodeRequest, context: Context) -> pb.NodeStatus:
         gpu, deadline = _optional(request, "gpu"), _optional(request, "deadline")
-        node = admin.drain(self._fleet, request.node, gpu, self._user, request.reason, deadline)
+        _note_node(request)
+        node = admin.drain(self._fleet, request.node, gpu, caller().name, request.reason, deadline)
         return to_wire(pb.NodeStatus, node.status(time.time()))
 
     async def ResumeNode(self, request: pb.NodeRequest, context: Context) -> pb.NodeStatus:
+        _note_node(request)
         node = admin.resume(self._fleet, request.node, _optional(request, "gpu"))
         return to_wire(pb.NodeStatus, node.status(time.time()))
 
     async def ForgetNode(self, request: pb.NodeRequest, context: Context) -> pb.ForgetNodeResponse:
         if request.HasField("gpu"):
             raise RefusedError("only a whole node can be forgotten", hint="nodeagent resume, for a GPU that is missing")
-        admin.forget(self._fleet, request.node, self._user)
+        _note_node(request)
+        admin.forget(self._fleet, request.node, caller().name)
         return pb.ForgetNodeResponse()
 
     async def Backup(self, request: pb.BackupRequest, context: Context) -> AsyncIterator[pb.BackupResponse]:
@@ -121,12 +133,12 @@ class CoordinatorService(CoordinatorServicer):
                 yield pb.BackupResponse(data=data)
 
     async def PruneVenvs(self, request: pb.PruneVenvsRequest, context: Context) -> AsyncIterator[pb.VenvStatus]:
-        async with aclosing(relay.list_venvs(self._fleet, request.nodes, prune=True)) as venvs:
+        async with aclosing(relay.list_venvs(self._fleet, _whose_venvs(), request.nodes, prune=True)) as venvs:
             async for venv in venvs:
                 yield to_wire(pb.VenvStatus, venv)
 
     async def ListVenvs(self, request: pb.ListRequest, context: Context) -> AsyncIterator[pb.VenvStatus]:
-        async with aclosing(relay.list_venvs(self._fleet)) as venvs:
+        async with aclosing(relay.list_venvs(self._fleet, _whose_venvs())) as venvs:
             async for venv in venvs:
                 yield to_wire(pb.VenvStatus, venv)
 
@@ -134,12 +146,18 @@ class CoordinatorService(CoordinatorServicer):
         self, request: pb.PrefetchVenvsRequest, context: Context
     ) -> AsyncIterator[pb.PrefetchStatus]:
         specs = [_spec(spec) for spec in request.specs]
-        async with aclosing(prefetch_venvs(self._fleet, specs, _secrets(request.secrets), request.nodes)) as statuses:
+        statuses = prefetch_venvs(self._fleet, specs, _secrets(request.secrets), request.nodes, caller().name)
+        async with aclosing(statuses):
             async for status in statuses:
                 yield to_wire(pb.PrefetchStatus, status)
 
+    async def DiagnoseNodes(self, request: pb.ListRequest, context: Context) -> AsyncIterator[job_pb2.Finding]:
+        async with aclosing(relay.diagnose(self._fleet)) as findings:
+            async for finding in findings:
+                yield to_wire(job_pb2.Finding, finding)
+
     async def GetRayCluster(self, request: pb.JobRequest, context: Context) -> pb.GetRayClusterResponse:
-        job = self._fleet.job(request.job)
+        job = self._own(request.job)
         if not job.spec.ray:
             raise RefusedError(f"job {job.id} is not a Ray job", hint="nodeagent ray start NAME")
         if head := job.spec.outside_head:
@@ -151,11 +169,26 @@ class CoordinatorService(CoordinatorServicer):
         address = join_address(host, first.port or 0)
         return pb.GetRayClusterResponse(address=address, dashboard_url=dashboard, token=job.ray_token)
 
+    def _own(self, name: str) -> Job:
+        return caller().require_own(self._fleet.job(name, caller().name))
+
     def _detail(self, job: Job) -> job_pb2.JobStatus:
-        return to_wire(job_pb2.JobStatus, views.detail(job, self._fleet.core))
+        return _shown(job, views.detail(job, self._fleet.core))
 
     def _nodes(self) -> list[Node]:
         return sorted(self._fleet.core.members, key=lambda node: natural_order(node.name))
+
+
+def _shown(job: Job, status: JobStatus) -> job_pb2.JobStatus:
+    return to_wire(job_pb2.JobStatus, status if caller().may_enter(job) else views.for_others(status))
+
+
+def _whose_venvs() -> str | None:
+    return None if caller().is_admin else caller().name
+
+
+def _note_node(request: pb.NodeRequest | pb.DrainNodeRequest) -> None:
+    caller().notes["node"] = request.node + (f":{request.gpu}" if request.gpu else "")
 
 
 def _optional(request: Any, name: str) -> Any:

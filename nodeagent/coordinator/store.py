@@ -11,11 +11,14 @@ from pathlib import Path
 from nodeagent.coordinator.events import SaveLogEnds, Submitted
 from nodeagent.coordinator.job import Job
 from nodeagent.coordinator.node import NodeRecord
+from nodeagent.coordinator.vault import Vault
 from nodeagent.errors import RefusedError, UnavailableError
 from nodeagent.model import codec
 from nodeagent.model.attempt import LogEnd
+from nodeagent.model.status import Credential
 
 DATABASE = "fleet.db"
+_KEY_FILE = "secrets.key"
 
 # Append only: entry N takes a database from version N to N + 1.
 MIGRATIONS = [
@@ -46,6 +49,7 @@ MIGRATIONS = [
     );
     CREATE INDEX log_ends_by_age ON log_ends (saved_at);
     """,
+    "CREATE TABLE credentials (id TEXT PRIMARY KEY, digest TEXT NOT NULL UNIQUE, credential TEXT NOT NULL)",
 ]
 _PAGE = 200
 
@@ -60,7 +64,8 @@ class Submission:
 
 
 class Store:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, vault: Vault | None = None) -> None:
+        self._vault = vault or Vault(path.with_name(_KEY_FILE))
         os.close(os.open(path, os.O_CREAT, 0o600))  # SQLite gives its journals this file's mode.
         self.path = path
         self._db = sqlite3.connect(path)
@@ -89,7 +94,7 @@ class Store:
                 self._db.execute("INSERT OR REPLACE INTO log_ends VALUES (?, ?, ?, ?)", row)
             for entry in jobs:
                 job, ended = entry.job, entry.job.state.ended
-                secrets = codec.dumps({} if ended else entry.secrets)
+                secrets = self._vault.seal({} if ended else entry.secrets, job.id)
                 self._db.execute(
                     "INSERT INTO jobs (id, request_id, name, ended, job, secrets) VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT"
                     " (id) DO UPDATE SET ended = excluded.ended, job = excluded.job, secrets = excluded.secrets",
@@ -116,8 +121,8 @@ class Store:
             self._db.execute("DELETE FROM nodes WHERE NOT EXISTS (SELECT 1 FROM jobs WHERE NOT ended)")
 
     def live_jobs(self) -> list[Submitted]:
-        rows = self._db.execute("SELECT job, secrets FROM jobs WHERE NOT ended ORDER BY arrival")
-        return [Submitted(codec.loads(Job, job), codec.loads(dict[str, str], secrets)) for job, secrets in rows]
+        rows = self._db.execute("SELECT id, job, secrets FROM jobs WHERE NOT ended ORDER BY arrival")
+        return [Submitted(codec.loads(Job, job), self._vault.unseal(sealed, job_id)) for job_id, job, sealed in rows]
 
     def all_jobs(self) -> Iterator[Job]:
         """In order of arrival, a page at a time, so that a slow reader holds no transaction open."""
@@ -129,8 +134,11 @@ class Store:
     def job_by_id(self, job_id: str) -> Job | None:
         return self._latest("id", job_id)
 
-    def job_by_name(self, name: str) -> Job | None:
-        return self._latest("name", name)
+    def job_by_name(self, name: str, user: str | None = None) -> Job | None:
+        """The user's own latest, or else anyone's."""
+        query = "SELECT job FROM jobs WHERE name = ? AND json_extract(job, '$.user') = ? ORDER BY arrival DESC LIMIT 1"
+        row = self._db.execute(query, (name, user)).fetchone() if user else None
+        return codec.loads(Job, row[0]) if row else self._latest("name", name)
 
     def job_by_request(self, request_id: str) -> Job | None:
         return self._latest("request_id", request_id)
@@ -138,11 +146,7 @@ class Store:
     def announce_submission(self, submission: Submission) -> None:
         """It exists from the moment that its job is saved. If that never happens, its id stays free."""
         row = (submission.id, submission.request_id, submission.request)
-        try:
-            with self._db:
-                self._db.execute("INSERT OR REPLACE INTO submissions VALUES (?, ?, ?)", row)
-        except sqlite3.Error as error:
-            raise UnavailableError(f"the coordinator cannot write its database: {error}") from None
+        self._write("INSERT OR REPLACE INTO submissions VALUES (?, ?, ?)", [row])
 
     def delete_submission(self, submission_id: str) -> None:
         """Its job stays."""
@@ -158,6 +162,24 @@ class Store:
 
     def submission_of_job(self, job_id: str) -> tuple[Submission, str] | None:
         return next(iter(self._submissions("jobs.id = ?", job_id)), None)
+
+    def credentials(self) -> dict[str, Credential]:
+        """By digest."""
+        rows = self._db.execute("SELECT digest, credential FROM credentials ORDER BY rowid")
+        return {digest: codec.loads(Credential, text) for digest, text in rows}
+
+    def add_credential(self, digest: str, credential: Credential) -> None:
+        self._write("INSERT INTO credentials VALUES (?, ?, ?)", [(credential.id, digest, codec.dumps(credential))])
+
+    def drop_credentials(self, ids: Iterable[str]) -> None:
+        self._write("DELETE FROM credentials WHERE id = ?", [(each,) for each in ids])
+
+    def _write(self, statement: str, rows: Iterable[tuple[str, ...]]) -> None:
+        try:
+            with self._db:
+                self._db.executemany(statement, rows)
+        except sqlite3.Error as error:
+            raise UnavailableError(f"the coordinator cannot write its database: {error}") from None
 
     def _submissions(self, condition: str, *values: str) -> list[tuple[Submission, str]]:
         query = (
@@ -180,7 +202,7 @@ def back_up(database: Path, copy: Path) -> None:
     """
     with closing(sqlite3.connect(database)) as live:
         live.execute("VACUUM INTO ?", (str(copy),))
-    with closing(Store(copy)) as store:
+    with closing(Store(copy, Vault(database.with_name(_KEY_FILE)))) as store:
         unfinished = store.live_jobs()
         for entry in unfinished:
             entry.job.held = True

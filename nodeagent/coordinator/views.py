@@ -7,7 +7,7 @@ from nodeagent.coordinator.attempt import Attempt
 from nodeagent.coordinator.core import Core
 from nodeagent.coordinator.job import Job
 from nodeagent.model.attempt import WorkerReport
-from nodeagent.model.status import AttemptStatus, JobNode, JobState, JobStatus, Reason, WorkerStatus
+from nodeagent.model.status import AttemptStatus, Failure, JobNode, JobState, JobStatus, Reason, WorkerStatus
 
 
 def summary(job: Job, core: Core) -> JobStatus:
@@ -42,6 +42,25 @@ def detail(job: Job, core: Core) -> JobStatus:
     silent = set(_silent(job, core))
     nodes = tuple(_node(attempt, name, name in silent) for name in attempt.nodes)
     return replace(status, workers=_workers(attempt, job.spec.group.name), nodes=nodes)
+
+
+def for_others(status: JobStatus) -> JobStatus:
+    """Without what comes from the job's output or its files."""
+
+    def bare(failure: Failure | None) -> Failure | None:
+        return failure and replace(failure, message=_first_line(failure.message), last_lines="")
+
+    return replace(
+        status,
+        reason=_first_line(status.reason),
+        failure=bare(status.failure),
+        nodes=tuple(replace(node, progress=None, written_files=()) for node in status.nodes),
+        attempts=tuple(replace(a, reason=_first_line(a.reason), failure=bare(a.failure)) for a in status.attempts),
+    )
+
+
+def _first_line(text: str) -> str:
+    return text.partition("\n")[0]
 
 
 def _shown(job: Job) -> Attempt | None:

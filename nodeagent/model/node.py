@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from nodeagent.model.attempt import Order, Report
 from nodeagent.model.gpu import Gpu, GpuFault, XidCount
+from nodeagent.model.status import Finding
 from nodeagent.model.venv import VenvInfo
 
 
@@ -27,6 +28,8 @@ class Inventory:
     low_disk: str | None = None  # Where space is short. The node then takes no new work.
     sampled_at: float | None = None  # With a `problem`: when the GPUs were last read.
     metrics_address: str | None = None  # Where the agent serves /metrics, as ADDRESS:PORT.
+    labels: Mapping[str, str] = field(default_factory=dict)
+    unhealthy: str | None = None  # What the admin's health script said when it failed. The node then takes no new work.
 
 
 @dataclass(frozen=True)
@@ -79,13 +82,20 @@ class FilesQuery:
 
 
 @dataclass(frozen=True)
+class DoctorQuery:
+    peers: Mapping[str, str] = field(default_factory=dict)  # Some other nodes: by name, an ADDRESS:PORT that listens.
+
+
+@dataclass(frozen=True)
 class Query:
-    """Asks a node for logs, for files or, with neither, for its venvs. It answers on a connection of its own."""
+    """Asks a node for logs, files, a check-up or else its venvs. It answers on a connection of its own."""
 
     id: str
     logs: LogsQuery | None = None
     files: FilesQuery | None = None
     prune: bool = False  # Evict the idle venvs, and answer with those.
+    doctor: DoctorQuery | None = None
+    user: str | None = None  # Whose venvs. None is everyone's.
 
 
 @dataclass(frozen=True)
@@ -98,3 +108,4 @@ class Piece:
     venv: VenvInfo | None = None
     error: str | None = None  # Ends the answer.
     absent: bool = False  # With an error: only that this node does not have what was asked for.
+    finding: Finding | None = None

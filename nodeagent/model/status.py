@@ -128,6 +128,7 @@ class NodeStatus:
     driver_version: str | None = None
     simulated: bool = False
     sample_age: float | None = None  # While its GPUs cannot be read: the seconds since they last were.
+    labels: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -183,3 +184,44 @@ class PrefetchStatus:
     venv: str  # Such as "extra vllm".
     state: PrefetchState
     reason: str | None = None  # The step that is under way, or why it failed.
+
+
+class Severity(StrEnum):
+    OK = "ok"
+    WARNING = "warning"
+    FAILURE = "failure"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The result of one of the doctor's checks on one node."""
+
+    node: str
+    check: str  # Such as "driver" or "shm".
+    severity: Severity
+    detail: str
+    fix: str | None = None
+
+
+class Role(StrEnum):
+    ADMIN = "admin"
+    MEMBER = "member"
+    MONITOR = "monitor"  # Lists the agents, for Prometheus.
+    JOIN = "join"  # Lets a host become a node.
+    NODE = "node"  # Held as a certificate, and not as a token.
+
+
+@dataclass(frozen=True)
+class Credential:
+    id: str
+    role: Role
+    name: str  # A user's or a node's. For the other roles, that of the admin who made it.
+    created_at: float
+    expires_at: float | None = None
+
+
+@dataclass(frozen=True)
+class NewToken:
+    token: str = field(repr=False)
+    credential: Credential
+    address: str  # The HOST:PORT at which to use it.

@@ -1,10 +1,20 @@
 """What both ends of every connection agree on."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
 
-from nodeagent.errors import NodeagentError, NotFoundError, RefusedError, UnavailableError
+from nodeagent.errors import (
+    DeniedError,
+    NodeagentError,
+    NotFoundError,
+    RefusedError,
+    ThrottledError,
+    UnavailableError,
+    UnknownCallerError,
+)
+from nodeagent.wire.tls import COORDINATOR_NAME
 
 CHUNK_BYTES = 256 * 1024
 
@@ -31,9 +41,33 @@ CHANNEL_OPTIONS = [
 
 _CODES = {
     NotFoundError: grpc.StatusCode.NOT_FOUND,
+    UnknownCallerError: grpc.StatusCode.UNAUTHENTICATED,
+    DeniedError: grpc.StatusCode.PERMISSION_DENIED,
+    ThrottledError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     RefusedError: grpc.StatusCode.INVALID_ARGUMENT,
     UnavailableError: grpc.StatusCode.FAILED_PRECONDITION,  # UNAVAILABLE would mean the coordinator itself.
 }
+
+
+@dataclass(frozen=True)
+class Target:
+    """A coordinator, and what it takes to call it. The last three are PEM; a node has them all, and no token."""
+
+    address: str
+    token: str = field(repr=False)
+    ca: str | None = None  # None is no TLS, which is for loopback alone.
+    key: str | None = field(default=None, repr=False)
+    certificate: str | None = None
+
+    def channel(self, api: Any = grpc) -> Any:
+        """`api` is grpc, or grpc.aio."""
+        if self.ca is None:
+            return api.insecure_channel(self.address, CHANNEL_OPTIONS)
+        tls = grpc.ssl_channel_credentials(
+            *(pem.encode() if pem else None for pem in (self.ca, self.key, self.certificate))
+        )
+        options = [*CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", COORDINATOR_NAME)]
+        return api.secure_channel(self.address, tls, options)
 
 
 def bearer(token: str) -> tuple[tuple[str, str], ...]:
@@ -48,6 +82,4 @@ def to_status(error: NodeagentError) -> tuple[grpc.StatusCode, str]:
 
 def from_status(code: grpc.StatusCode, details: str) -> NodeagentError:
     message, _, hint = details.partition("\n  try: ")
-    if code is grpc.StatusCode.UNAUTHENTICATED:
-        return RefusedError(message, hint or None)
     return next((kind for kind, known in _CODES.items() if known is code), NodeagentError)(message, hint or None)

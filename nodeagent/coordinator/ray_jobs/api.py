@@ -9,24 +9,26 @@ from typing import Any
 
 from aiohttp import web
 
+from nodeagent.coordinator.access import caller
 from nodeagent.coordinator.fleet import Fleet
+from nodeagent.coordinator.http import still_admitted
 from nodeagent.coordinator.job import Job
 from nodeagent.coordinator.ray_jobs import report
 from nodeagent.coordinator.ray_jobs.intake import Intake
-from nodeagent.coordinator.ray_jobs.packages import Packages
+from nodeagent.coordinator.ray_jobs.packages import Shelves
 from nodeagent.coordinator.ray_jobs.request import read_request
 from nodeagent.coordinator.store import Store, Submission
-from nodeagent.errors import NotFoundError, RefusedError
+from nodeagent.errors import NotFoundError, RefusedError, UnknownCallerError
 from nodeagent.wire.channel import CHUNK_BYTES
 
 _PROTOCOL_VERSION = "4"
 
 
 class RayJobs:
-    def __init__(self, fleet: Fleet, store: Store, folder: Path, defaults: Mapping[str, Any], user: str) -> None:
-        self._fleet, self._store, self._user = fleet, store, user
-        self._packages = Packages(folder / "packages", fleet.snapshots.max_bytes)
-        self._intake = Intake(fleet, self._packages, defaults, folder / "scratch")
+    def __init__(self, fleet: Fleet, store: Store, folder: Path, defaults: Mapping[str, Any]) -> None:
+        self._fleet, self._store = fleet, store
+        self._packages = Shelves(folder / "packages", fleet.snapshots.max_bytes)
+        self._intake = Intake(fleet, defaults, folder / "scratch")
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -47,12 +49,14 @@ class RayJobs:
         return web.json_response(versions | {"ray_commit": "", "session_name": "nodeagent"})
 
     async def _has_package(self, request: web.Request) -> web.Response:
-        if not self._packages.reusable(name := request.match_info["name"]):
+        if not self._packages.of(caller().name).reusable(name := request.match_info["name"]):
             raise NotFoundError(f"the package {name} must be uploaded")
         return web.Response()
 
     async def _upload(self, request: web.Request) -> web.Response:
-        await self._packages.receive(request.match_info["name"], request.content.iter_chunked(CHUNK_BYTES))
+        await self._packages.of(caller().name).receive(
+            request.match_info["name"], request.content.iter_chunked(CHUNK_BYTES)
+        )
         return web.Response()
 
     async def _submit(self, request: web.Request) -> web.Response:
@@ -62,16 +66,18 @@ class RayJobs:
             chosen_id or f"raysubmit_{secrets.token_hex(8)}", secrets.token_hex(16), json.dumps(body)
         )
         self._require_unused(submission.id)
-        spec, job_secrets = await self._intake.prepare(wanted)
+        spec, job_secrets = await self._intake.prepare(wanted, self._packages.of(caller().name))
         # Nothing below awaits, so of two requests with one id only the first gets past this second look.
         self._require_unused(submission.id)
         self._store.announce_submission(submission)
-        self._fleet.submit(submission.request_id, self._user, spec, job_secrets)
+        caller().require_own(self._fleet.submit(submission.request_id, caller().name, spec, job_secrets))
         return web.json_response({"job_id": submission.id, "submission_id": submission.id})
 
     async def _list(self, request: web.Request) -> web.Response:
-        found = self._store.submissions()
-        return web.json_response([report.details(submission, self._fleet.job(job)) for submission, job in found])
+        found = [(submission, self._fleet.job(job)) for submission, job in self._store.submissions()]
+        return web.json_response(
+            [report.details(submission, job) for submission, job in found if caller().may_enter(job)]
+        )
 
     async def _details(self, request: web.Request) -> web.Response:
         return web.json_response(report.details(*self._find(request)))
@@ -86,7 +92,7 @@ class RayJobs:
     async def _stop(self, request: web.Request) -> web.Response:
         _, job = self._find(request)
         was_live = not job.state.ended
-        self._fleet.cancel(job.id, self._user)
+        self._fleet.cancel(job.id, caller().name)
         return web.json_response({"stopped": was_live})
 
     async def _logs(self, request: web.Request) -> web.Response:
@@ -98,9 +104,10 @@ class RayJobs:
         socket, transport = web.WebSocketResponse(compress=False), request.transport
         await socket.prepare(request)
         try:
-            with suppress(ConnectionError):
+            with suppress(ConnectionError, UnknownCallerError):
                 async with aclosing(report.follow_log(self._fleet, job.id)) as log:
                     async for text in log:
+                        still_admitted.get()()
                         await socket.send_str(text)
                 await socket.close()
         finally:
@@ -115,7 +122,7 @@ class RayJobs:
         name = request.match_info["id"]
         if (found := self._store.submission(name) or self._store.submission_of_job(name)) is None:
             raise NotFoundError(f"there is no submission {name[:140]!r}", hint="ray job list")
-        return found[0], self._fleet.job(found[1])
+        return found[0], caller().require_own(self._fleet.job(found[1]))
 
     def _require_unused(self, submission_id: str) -> None:
         if self._store.submission(submission_id):

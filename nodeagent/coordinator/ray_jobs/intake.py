@@ -26,8 +26,8 @@ _INHERITED = ("HOME", "LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH", "PYTHONUSER
 
 
 class Intake:
-    def __init__(self, fleet: Fleet, packages: Packages, defaults: Mapping[str, Any], scratch: Path) -> None:
-        self._fleet, self._packages, self._defaults, self._scratch = fleet, packages, defaults, scratch
+    def __init__(self, fleet: Fleet, defaults: Mapping[str, Any], scratch: Path) -> None:
+        self._fleet, self._defaults, self._scratch = fleet, defaults, scratch
         self._turns = asyncio.Semaphore(_AT_ONCE)
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -39,12 +39,12 @@ class Intake:
 
         return version("ray")
 
-    async def prepare(self, wanted: Wanted) -> tuple[JobSpec, Mapping[str, str]]:
+    async def prepare(self, wanted: Wanted, packages: Packages) -> tuple[JobSpec, Mapping[str, str]]:
         """The job and its secrets, once its snapshot is stored."""
         for name in filter(None, (wanted.working_dir, *wanted.py_modules)):
-            self._packages.require(name)
+            packages.require(name)
         try:
-            async with self._turns, asyncio.timeout(DEADLINE), self._child(wanted) as child:
+            async with self._turns, asyncio.timeout(DEADLINE), self._child(wanted, packages) as child:
                 assert child.stdout is not None
                 if not (line := await child.stdout.readline()).endswith(b"\n"):
                     raise _died(await child.wait())
@@ -60,9 +60,9 @@ class Intake:
             raise NodeagentError(f"the coordinator cannot unpack the code: {error.strerror or error}") from None
 
     @asynccontextmanager
-    async def _child(self, wanted: Wanted) -> AsyncIterator[asyncio.subprocess.Process]:
+    async def _child(self, wanted: Wanted, packages: Packages) -> AsyncIterator[asyncio.subprocess.Process]:
         scratch = tempfile.mkdtemp(dir=self._scratch)
-        limit, packages = self._fleet.snapshots.max_bytes, str(self._packages.folder)
+        limit, folder = self._fleet.snapshots.max_bytes, str(packages.folder)
         child = None
         try:
             child = await asyncio.create_subprocess_exec(
@@ -74,7 +74,7 @@ class Intake:
             )
             assert child.stdin is not None
             child.stdin.write(
-                codec.dumps(Order(wanted, self._defaults, self.ray_version, limit, packages, scratch)).encode()
+                codec.dumps(Order(wanted, self._defaults, self.ray_version, limit, folder, scratch)).encode()
             )
             child.stdin.close()
             yield child

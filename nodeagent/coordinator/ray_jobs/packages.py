@@ -77,5 +77,18 @@ class Packages:
             os.close(folder)
 
 
+class Shelves:
+    """Each user's packages apart: their names are the client's choice, so one user could plant code for another."""
+
+    def __init__(self, folder: Path, max_bytes: int) -> None:
+        self._folder, self._max_bytes = folder, max_bytes
+        self._shelves: dict[str, Packages] = {}
+
+    def of(self, user: str) -> Packages:
+        if user not in self._shelves:
+            self._shelves[user] = Packages(self._folder / user, self._max_bytes)
+        return self._shelves[user]
+
+
 def _age(path: Path) -> float:
     return time.time() - path.stat().st_mtime

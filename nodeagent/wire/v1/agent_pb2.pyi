@@ -316,6 +316,26 @@ class Inventory(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class LabelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
     MILLICPUS_FIELD_NUMBER: _builtins.int
@@ -333,6 +353,8 @@ class Inventory(_message.Message):
     LOW_DISK_FIELD_NUMBER: _builtins.int
     SAMPLED_AT_FIELD_NUMBER: _builtins.int
     METRICS_ADDRESS_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
+    UNHEALTHY_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     address: _builtins.str
     """Where other nodes' workers reach this node's."""
@@ -350,6 +372,8 @@ class Inventory(_message.Message):
     """With a `problem`: when the GPUs were last read."""
     metrics_address: _builtins.str
     """Where the agent serves /metrics, as ADDRESS:PORT."""
+    unhealthy: _builtins.str
+    """What the admin's health script said when it failed. The node then takes no new work."""
     @_builtins.property
     def gpus(self) -> _containers.RepeatedCompositeFieldContainer[Global___Gpu]:
         """Only those that this agent manages."""
@@ -370,6 +394,8 @@ class Inventory(_message.Message):
 
     @_builtins.property
     def xids(self) -> _containers.RepeatedCompositeFieldContainer[Global___XidCount]: ...
+    @_builtins.property
+    def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     def __init__(
         self,
         *,
@@ -390,10 +416,12 @@ class Inventory(_message.Message):
         low_disk: _builtins.str | None = ...,
         sampled_at: _builtins.float | None = ...,
         metrics_address: _builtins.str | None = ...,
+        labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        unhealthy: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_driver_version", b"_driver_version", "_low_disk", b"_low_disk", "_metrics_address", b"_metrics_address", "_problem", b"_problem", "_sampled_at", b"_sampled_at", "_warning", b"_warning", "driver_version", b"driver_version", "low_disk", b"low_disk", "metrics_address", b"metrics_address", "problem", b"problem", "sampled_at", b"sampled_at", "warning", b"warning"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_driver_version", b"_driver_version", "_low_disk", b"_low_disk", "_metrics_address", b"_metrics_address", "_problem", b"_problem", "_sampled_at", b"_sampled_at", "_unhealthy", b"_unhealthy", "_warning", b"_warning", "driver_version", b"driver_version", "low_disk", b"low_disk", "metrics_address", b"metrics_address", "problem", b"problem", "sampled_at", b"sampled_at", "unhealthy", b"unhealthy", "warning", b"warning"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_driver_version", b"_driver_version", "_low_disk", b"_low_disk", "_metrics_address", b"_metrics_address", "_problem", b"_problem", "_sampled_at", b"_sampled_at", "_warning", b"_warning", "address", b"address", "driver_version", b"driver_version", "faults", b"faults", "foreign", b"foreign", "gpus", b"gpus", "locked", b"locked", "low_disk", b"low_disk", "memory_bytes", b"memory_bytes", "metrics_address", b"metrics_address", "millicpus", b"millicpus", "missing", b"missing", "name", b"name", "problem", b"problem", "sampled_at", b"sampled_at", "simulated", b"simulated", "warning", b"warning", "xids", b"xids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_driver_version", b"_driver_version", "_low_disk", b"_low_disk", "_metrics_address", b"_metrics_address", "_problem", b"_problem", "_sampled_at", b"_sampled_at", "_unhealthy", b"_unhealthy", "_warning", b"_warning", "address", b"address", "driver_version", b"driver_version", "faults", b"faults", "foreign", b"foreign", "gpus", b"gpus", "labels", b"labels", "locked", b"locked", "low_disk", b"low_disk", "memory_bytes", b"memory_bytes", "metrics_address", b"metrics_address", "millicpus", b"millicpus", "missing", b"missing", "name", b"name", "problem", b"problem", "sampled_at", b"sampled_at", "simulated", b"simulated", "unhealthy", b"unhealthy", "warning", b"warning", "xids", b"xids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__driver_version: _TypeAlias = _typing.Literal["driver_version"]  # noqa: Y015
     _WhichOneofArgType__driver_version: _TypeAlias = _typing.Literal["_driver_version", b"_driver_version"]  # noqa: Y015
@@ -405,6 +433,8 @@ class Inventory(_message.Message):
     _WhichOneofArgType__problem: _TypeAlias = _typing.Literal["_problem", b"_problem"]  # noqa: Y015
     _WhichOneofReturnType__sampled_at: _TypeAlias = _typing.Literal["sampled_at"]  # noqa: Y015
     _WhichOneofArgType__sampled_at: _TypeAlias = _typing.Literal["_sampled_at", b"_sampled_at"]  # noqa: Y015
+    _WhichOneofReturnType__unhealthy: _TypeAlias = _typing.Literal["unhealthy"]  # noqa: Y015
+    _WhichOneofArgType__unhealthy: _TypeAlias = _typing.Literal["_unhealthy", b"_unhealthy"]  # noqa: Y015
     _WhichOneofReturnType__warning: _TypeAlias = _typing.Literal["warning"]  # noqa: Y015
     _WhichOneofArgType__warning: _TypeAlias = _typing.Literal["_warning", b"_warning"]  # noqa: Y015
     @_typing.overload
@@ -417,6 +447,8 @@ class Inventory(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__problem) -> _WhichOneofReturnType__problem | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__sampled_at) -> _WhichOneofReturnType__sampled_at | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__unhealthy) -> _WhichOneofReturnType__unhealthy | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__warning) -> _WhichOneofReturnType__warning | None: ...
 

@@ -140,6 +140,41 @@ class AnswerResponse(_message.Message):
 Global___AnswerResponse: _TypeAlias = AnswerResponse  # noqa: Y015
 
 @_typing.final
+class RenewCertificateRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RenewCertificateRequest: _TypeAlias = RenewCertificateRequest  # noqa: Y015
+
+@_typing.final
+class RenewCertificateResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CERTIFICATE_FIELD_NUMBER: _builtins.int
+    certificate: _builtins.str
+    """In PEM."""
+    def __init__(
+        self,
+        *,
+        certificate: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["certificate", b"certificate"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RenewCertificateResponse: _TypeAlias = RenewCertificateResponse  # noqa: Y015
+
+@_typing.final
 class Observed(_message.Message):
     """A node's whole state, as its agent sees it."""
 
@@ -739,8 +774,50 @@ class FilesQuery(_message.Message):
 Global___FilesQuery: _TypeAlias = FilesQuery  # noqa: Y015
 
 @_typing.final
+class DoctorQuery(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class PeersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    PEERS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def peers(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Some other nodes: by name, an ADDRESS:PORT that listens."""
+
+    def __init__(
+        self,
+        *,
+        peers: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["peers", b"peers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DoctorQuery: _TypeAlias = DoctorQuery  # noqa: Y015
+
+@_typing.final
 class Query(_message.Message):
-    """Asks a node for logs, for files or, with neither, for its venvs."""
+    """Asks a node for logs, files or a check-up or, with none of those, for its venvs."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -748,13 +825,19 @@ class Query(_message.Message):
     LOGS_FIELD_NUMBER: _builtins.int
     FILES_FIELD_NUMBER: _builtins.int
     PRUNE_FIELD_NUMBER: _builtins.int
+    DOCTOR_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     prune: _builtins.bool
     """Evict the idle venvs, and answer with those."""
+    user: _builtins.str
+    """Whose venvs. Unset is everyone's."""
     @_builtins.property
     def logs(self) -> Global___LogsQuery: ...
     @_builtins.property
     def files(self) -> Global___FilesQuery: ...
+    @_builtins.property
+    def doctor(self) -> Global___DoctorQuery: ...
     def __init__(
         self,
         *,
@@ -762,12 +845,16 @@ class Query(_message.Message):
         logs: Global___LogsQuery | None = ...,
         files: Global___FilesQuery | None = ...,
         prune: _builtins.bool = ...,
+        doctor: Global___DoctorQuery | None = ...,
+        user: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "logs", b"logs"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_user", b"_user", "doctor", b"doctor", "files", b"files", "logs", b"logs", "user", b"user"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "id", b"id", "logs", b"logs", "prune", b"prune"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_user", b"_user", "doctor", b"doctor", "files", b"files", "id", b"id", "logs", b"logs", "prune", b"prune", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__user: _TypeAlias = _typing.Literal["user"]  # noqa: Y015
+    _WhichOneofArgType__user: _TypeAlias = _typing.Literal["_user", b"_user"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__user) -> _WhichOneofReturnType__user | None: ...
 
 Global___Query: _TypeAlias = Query  # noqa: Y015
 
@@ -820,6 +907,7 @@ class Piece(_message.Message):
     VENV_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     ABSENT_FIELD_NUMBER: _builtins.int
+    FINDING_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     name: _builtins.str
     """The log that `data` belongs to, and where in it."""
@@ -830,6 +918,8 @@ class Piece(_message.Message):
     """With an error: only that this node does not have what was asked for."""
     @_builtins.property
     def venv(self) -> Global___VenvInfo: ...
+    @_builtins.property
+    def finding(self) -> _job_pb2.Finding: ...
     def __init__(
         self,
         *,
@@ -839,10 +929,11 @@ class Piece(_message.Message):
         venv: Global___VenvInfo | None = ...,
         error: _builtins.str | None = ...,
         absent: _builtins.bool = ...,
+        finding: _job_pb2.Finding | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "error", b"error", "venv", b"venv"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "error", b"error", "finding", b"finding", "venv", b"venv"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "absent", b"absent", "data", b"data", "error", b"error", "name", b"name", "offset", b"offset", "venv", b"venv"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "absent", b"absent", "data", b"data", "error", b"error", "finding", b"finding", "name", b"name", "offset", b"offset", "venv", b"venv"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__error: _TypeAlias = _typing.Literal["error"]  # noqa: Y015
     _WhichOneofArgType__error: _TypeAlias = _typing.Literal["_error", b"_error"]  # noqa: Y015

@@ -49,6 +49,11 @@ class ControlStub:
                 request_serializer=nodeagent_dot_v1_dot_control__pb2.Piece.SerializeToString,
                 response_deserializer=nodeagent_dot_v1_dot_control__pb2.AnswerResponse.FromString,
                 _registered_method=True)
+        self.RenewCertificate = channel.unary_unary(
+                '/nodeagent.v1.Control/RenewCertificate',
+                request_serializer=nodeagent_dot_v1_dot_control__pb2.RenewCertificateRequest.SerializeToString,
+                response_deserializer=nodeagent_dot_v1_dot_control__pb2.RenewCertificateResponse.FromString,
+                _registered_method=True)
 
 
 class ControlServicer:
@@ -74,6 +79,13 @@ class ControlServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RenewCertificate(self, request, context):
+        """For the caller's own name and key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ControlServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -91,6 +103,11 @@ def add_ControlServicer_to_server(servicer, server):
                     servicer.Answer,
                     request_deserializer=nodeagent_dot_v1_dot_control__pb2.Piece.FromString,
                     response_serializer=nodeagent_dot_v1_dot_control__pb2.AnswerResponse.SerializeToString,
+            ),
+            'RenewCertificate': grpc.unary_unary_rpc_method_handler(
+                    servicer.RenewCertificate,
+                    request_deserializer=nodeagent_dot_v1_dot_control__pb2.RenewCertificateRequest.FromString,
+                    response_serializer=nodeagent_dot_v1_dot_control__pb2.RenewCertificateResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -174,6 +191,33 @@ class Control:
             '/nodeagent.v1.Control/Answer',
             nodeagent_dot_v1_dot_control__pb2.Piece.SerializeToString,
             nodeagent_dot_v1_dot_control__pb2.AnswerResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RenewCertificate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nodeagent.v1.Control/RenewCertificate',
+            nodeagent_dot_v1_dot_control__pb2.RenewCertificateRequest.SerializeToString,
+            nodeagent_dot_v1_dot_control__pb2.RenewCertificateResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -39,6 +39,8 @@ class ControlStub:
     DownloadSnapshot: _grpc.UnaryStreamMultiCallable[_control_pb2.DownloadSnapshotRequest, _control_pb2.Piece]
     Answer: _grpc.StreamUnaryMultiCallable[_control_pb2.Piece, _control_pb2.AnswerResponse]
     """Answers a query, whose id is in the "query-id" header. The call ends early when nobody listens any more."""
+    RenewCertificate: _grpc.UnaryUnaryMultiCallable[_control_pb2.RenewCertificateRequest, _control_pb2.RenewCertificateResponse]
+    """For the caller's own name and key."""
 
 @_typing.type_check_only
 class ControlAsyncStub(ControlStub):
@@ -48,6 +50,8 @@ class ControlAsyncStub(ControlStub):
     DownloadSnapshot: _aio.UnaryStreamMultiCallable[_control_pb2.DownloadSnapshotRequest, _control_pb2.Piece]  # type: ignore[assignment]
     Answer: _aio.StreamUnaryMultiCallable[_control_pb2.Piece, _control_pb2.AnswerResponse]  # type: ignore[assignment]
     """Answers a query, whose id is in the "query-id" header. The call ends early when nobody listens any more."""
+    RenewCertificate: _aio.UnaryUnaryMultiCallable[_control_pb2.RenewCertificateRequest, _control_pb2.RenewCertificateResponse]  # type: ignore[assignment]
+    """For the caller's own name and key."""
 
 class ControlServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -72,5 +76,13 @@ class ControlServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.AnswerResponse, _abc.Awaitable[_control_pb2.AnswerResponse]]:
         """Answers a query, whose id is in the "query-id" header. The call ends early when nobody listens any more."""
+
+    @_abc_1.abstractmethod
+    def RenewCertificate(
+        self,
+        request: _control_pb2.RenewCertificateRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.RenewCertificateResponse, _abc.Awaitable[_control_pb2.RenewCertificateResponse]]:
+        """For the caller's own name and key."""
 
 def add_ControlServicer_to_server(servicer: ControlServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

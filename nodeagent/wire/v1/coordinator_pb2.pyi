@@ -97,6 +97,35 @@ PREFETCH_STATE_CACHED: PrefetchState.ValueType  # 4
 PREFETCH_STATE_FAILED: PrefetchState.ValueType  # 5
 Global___PrefetchState: _TypeAlias = PrefetchState  # noqa: Y015
 
+class _Role:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _RoleEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Role.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    ROLE_UNSPECIFIED: _Role.ValueType  # 0
+    ROLE_ADMIN: _Role.ValueType  # 1
+    ROLE_MEMBER: _Role.ValueType  # 2
+    ROLE_MONITOR: _Role.ValueType  # 3
+    """Lists the agents, for Prometheus."""
+    ROLE_JOIN: _Role.ValueType  # 4
+    """Lets a host become a node."""
+    ROLE_NODE: _Role.ValueType  # 5
+    """Held as a certificate, and not as a token."""
+
+class Role(_Role, metaclass=_RoleEnumTypeWrapper): ...
+
+ROLE_UNSPECIFIED: Role.ValueType  # 0
+ROLE_ADMIN: Role.ValueType  # 1
+ROLE_MEMBER: Role.ValueType  # 2
+ROLE_MONITOR: Role.ValueType  # 3
+"""Lists the agents, for Prometheus."""
+ROLE_JOIN: Role.ValueType  # 4
+"""Lets a host become a node."""
+ROLE_NODE: Role.ValueType  # 5
+"""Held as a certificate, and not as a token."""
+Global___Role: _TypeAlias = Role  # noqa: Y015
+
 @_typing.final
 class GetFleetRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
@@ -120,6 +149,8 @@ class GetFleetResponse(_message.Message):
     MAX_SNAPSHOT_BYTES_FIELD_NUMBER: _builtins.int
     URL_FIELD_NUMBER: _builtins.int
     SHARED_OUTPUTS_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
     defaults_json: _builtins.str
     """Defaults for the job flags, as a JSON object."""
     max_snapshot_bytes: _builtins.int
@@ -127,6 +158,9 @@ class GetFleetResponse(_message.Message):
     """The coordinator's HTTP server, which speaks Ray's Jobs API."""
     shared_outputs: _builtins.bool
     """Whether a job's output folder is the same on every node."""
+    user: _builtins.str
+    """Who the caller is."""
+    role: Global___Role.ValueType
     def __init__(
         self,
         *,
@@ -134,10 +168,12 @@ class GetFleetResponse(_message.Message):
         max_snapshot_bytes: _builtins.int = ...,
         url: _builtins.str = ...,
         shared_outputs: _builtins.bool = ...,
+        user: _builtins.str = ...,
+        role: Global___Role.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["defaults_json", b"defaults_json", "max_snapshot_bytes", b"max_snapshot_bytes", "shared_outputs", b"shared_outputs", "url", b"url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["defaults_json", b"defaults_json", "max_snapshot_bytes", b"max_snapshot_bytes", "role", b"role", "shared_outputs", b"shared_outputs", "url", b"url", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -638,6 +674,26 @@ Global___PruneVenvsRequest: _TypeAlias = PruneVenvsRequest  # noqa: Y015
 class NodeStatus(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class LabelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
@@ -649,6 +705,7 @@ class NodeStatus(_message.Message):
     DRIVER_VERSION_FIELD_NUMBER: _builtins.int
     SIMULATED_FIELD_NUMBER: _builtins.int
     SAMPLE_AGE_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: Global___NodeState.ValueType
     reason: _builtins.str
@@ -662,6 +719,8 @@ class NodeStatus(_message.Message):
     """Whether its GPUs, CPUs and memory are made up."""
     sample_age: _builtins.float
     """While its GPUs cannot be read: the seconds since they last were."""
+    @_builtins.property
+    def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     def __init__(
         self,
         *,
@@ -676,10 +735,11 @@ class NodeStatus(_message.Message):
         driver_version: _builtins.str | None = ...,
         simulated: _builtins.bool = ...,
         sample_age: _builtins.float | None = ...,
+        labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_driver_version", b"_driver_version", "_reason", b"_reason", "_sample_age", b"_sample_age", "driver_version", b"driver_version", "reason", b"reason", "sample_age", b"sample_age"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_driver_version", b"_driver_version", "_reason", b"_reason", "_sample_age", b"_sample_age", "address", b"address", "cpus", b"cpus", "driver_version", b"driver_version", "free_gpus", b"free_gpus", "gpus", b"gpus", "memory_bytes", b"memory_bytes", "name", b"name", "reason", b"reason", "sample_age", b"sample_age", "simulated", b"simulated", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_driver_version", b"_driver_version", "_reason", b"_reason", "_sample_age", b"_sample_age", "address", b"address", "cpus", b"cpus", "driver_version", b"driver_version", "free_gpus", b"free_gpus", "gpus", b"gpus", "labels", b"labels", "memory_bytes", b"memory_bytes", "name", b"name", "reason", b"reason", "sample_age", b"sample_age", "simulated", b"simulated", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__driver_version: _TypeAlias = _typing.Literal["driver_version"]  # noqa: Y015
     _WhichOneofArgType__driver_version: _TypeAlias = _typing.Literal["_driver_version", b"_driver_version"]  # noqa: Y015
@@ -928,3 +988,167 @@ class GetRayClusterResponse(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__dashboard_url) -> _WhichOneofReturnType__dashboard_url | None: ...
 
 Global___GetRayClusterResponse: _TypeAlias = GetRayClusterResponse  # noqa: Y015
+
+@_typing.final
+class Credential(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    CREATED_AT_FIELD_NUMBER: _builtins.int
+    EXPIRES_AT_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    role: Global___Role.ValueType
+    name: _builtins.str
+    """A user's or a node's. For the other roles, that of the admin who made it."""
+    created_at: _builtins.float
+    expires_at: _builtins.float
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        role: Global___Role.ValueType = ...,
+        name: _builtins.str = ...,
+        created_at: _builtins.float = ...,
+        expires_at: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_expires_at", b"_expires_at", "expires_at", b"expires_at"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expires_at", b"_expires_at", "created_at", b"created_at", "expires_at", b"expires_at", "id", b"id", "name", b"name", "role", b"role"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__expires_at: _TypeAlias = _typing.Literal["expires_at"]  # noqa: Y015
+    _WhichOneofArgType__expires_at: _TypeAlias = _typing.Literal["_expires_at", b"_expires_at"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__expires_at) -> _WhichOneofReturnType__expires_at | None: ...
+
+Global___Credential: _TypeAlias = Credential  # noqa: Y015
+
+@_typing.final
+class CreateTokenRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROLE_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    LIFETIME_FIELD_NUMBER: _builtins.int
+    role: Global___Role.ValueType
+    user: _builtins.str
+    """For an admin or a member."""
+    lifetime: _builtins.float
+    """In seconds. Unset is an hour for a join token, and for good for the others."""
+    def __init__(
+        self,
+        *,
+        role: Global___Role.ValueType = ...,
+        user: _builtins.str = ...,
+        lifetime: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_lifetime", b"_lifetime", "lifetime", b"lifetime"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lifetime", b"_lifetime", "lifetime", b"lifetime", "role", b"role", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__lifetime: _TypeAlias = _typing.Literal["lifetime"]  # noqa: Y015
+    _WhichOneofArgType__lifetime: _TypeAlias = _typing.Literal["_lifetime", b"_lifetime"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__lifetime) -> _WhichOneofReturnType__lifetime | None: ...
+
+Global___CreateTokenRequest: _TypeAlias = CreateTokenRequest  # noqa: Y015
+
+@_typing.final
+class CreateTokenResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_FIELD_NUMBER: _builtins.int
+    CREDENTIAL_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    token: _builtins.str
+    address: _builtins.str
+    """The HOST:PORT at which to use it."""
+    @_builtins.property
+    def credential(self) -> Global___Credential: ...
+    def __init__(
+        self,
+        *,
+        token: _builtins.str = ...,
+        credential: Global___Credential | None = ...,
+        address: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["credential", b"credential"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "credential", b"credential", "token", b"token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CreateTokenResponse: _TypeAlias = CreateTokenResponse  # noqa: Y015
+
+@_typing.final
+class RevokeCredentialsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    NODE_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    user: _builtins.str
+    node: _builtins.str
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        user: _builtins.str = ...,
+        node: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "node", b"node", "user", b"user", "which", b"which"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "node", b"node", "user", b"user", "which", b"which"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_which: _TypeAlias = _typing.Literal["id", "user", "node"]  # noqa: Y015
+    _WhichOneofArgType_which: _TypeAlias = _typing.Literal["which", b"which"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_which) -> _WhichOneofReturnType_which | None: ...
+
+Global___RevokeCredentialsRequest: _TypeAlias = RevokeCredentialsRequest  # noqa: Y015
+
+@_typing.final
+class JoinNodeRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    CERTIFICATE_REQUEST_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    certificate_request: _builtins.str
+    """PKCS #10, in PEM. Only its key is used."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        certificate_request: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["certificate_request", b"certificate_request", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___JoinNodeRequest: _TypeAlias = JoinNodeRequest  # noqa: Y015
+
+@_typing.final
+class JoinNodeResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CERTIFICATE_FIELD_NUMBER: _builtins.int
+    PORT_FIELD_NUMBER: _builtins.int
+    certificate: _builtins.str
+    """In PEM."""
+    port: _builtins.int
+    """Of the coordinator's service for agents."""
+    def __init__(
+        self,
+        *,
+        certificate: _builtins.str = ...,
+        port: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["certificate", b"certificate", "port", b"port"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___JoinNodeResponse: _TypeAlias = JoinNodeResponse  # noqa: Y015

@@ -140,6 +140,31 @@ class CoordinatorStub:
                 request_serializer=nodeagent_dot_v1_dot_coordinator__pb2.PrefetchVenvsRequest.SerializeToString,
                 response_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.PrefetchStatus.FromString,
                 _registered_method=True)
+        self.DiagnoseNodes = channel.unary_stream(
+                '/nodeagent.v1.Coordinator/DiagnoseNodes',
+                request_serializer=nodeagent_dot_v1_dot_coordinator__pb2.ListRequest.SerializeToString,
+                response_deserializer=nodeagent_dot_v1_dot_job__pb2.Finding.FromString,
+                _registered_method=True)
+        self.CreateToken = channel.unary_unary(
+                '/nodeagent.v1.Coordinator/CreateToken',
+                request_serializer=nodeagent_dot_v1_dot_coordinator__pb2.CreateTokenRequest.SerializeToString,
+                response_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.CreateTokenResponse.FromString,
+                _registered_method=True)
+        self.ListCredentials = channel.unary_stream(
+                '/nodeagent.v1.Coordinator/ListCredentials',
+                request_serializer=nodeagent_dot_v1_dot_coordinator__pb2.ListRequest.SerializeToString,
+                response_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.Credential.FromString,
+                _registered_method=True)
+        self.RevokeCredentials = channel.unary_stream(
+                '/nodeagent.v1.Coordinator/RevokeCredentials',
+                request_serializer=nodeagent_dot_v1_dot_coordinator__pb2.RevokeCredentialsRequest.SerializeToString,
+                response_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.Credential.FromString,
+                _registered_method=True)
+        self.JoinNode = channel.unary_unary(
+                '/nodeagent.v1.Coordinator/JoinNode',
+                request_serializer=nodeagent_dot_v1_dot_coordinator__pb2.JoinNodeRequest.SerializeToString,
+                response_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.JoinNodeResponse.FromString,
+                _registered_method=True)
         self.GetRayCluster = channel.unary_unary(
                 '/nodeagent.v1.Coordinator/GetRayCluster',
                 request_serializer=nodeagent_dot_v1_dot_coordinator__pb2.JobRequest.SerializeToString,
@@ -291,6 +316,41 @@ class CoordinatorServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DiagnoseNodes(self, request, context):
+        """Runs the doctor's checks on every node.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CreateToken(self, request, context):
+        """The token is given this once. Only its hash is kept.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListCredentials(self, request, context):
+        """Tokens and nodes' certificates: all of them for an admin, and otherwise the caller's own.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RevokeCredentials(self, request, context):
+        """Takes effect at once. It gives those that it revoked.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def JoinNode(self, request, context):
+        """With a join token. Safe to repeat with the same key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetRayCluster(self, request, context):
         """How to reach a running Ray job's cluster.
         """
@@ -405,6 +465,31 @@ def add_CoordinatorServicer_to_server(servicer, server):
                     servicer.PrefetchVenvs,
                     request_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.PrefetchVenvsRequest.FromString,
                     response_serializer=nodeagent_dot_v1_dot_coordinator__pb2.PrefetchStatus.SerializeToString,
+            ),
+            'DiagnoseNodes': grpc.unary_stream_rpc_method_handler(
+                    servicer.DiagnoseNodes,
+                    request_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.ListRequest.FromString,
+                    response_serializer=nodeagent_dot_v1_dot_job__pb2.Finding.SerializeToString,
+            ),
+            'CreateToken': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateToken,
+                    request_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.CreateTokenRequest.FromString,
+                    response_serializer=nodeagent_dot_v1_dot_coordinator__pb2.CreateTokenResponse.SerializeToString,
+            ),
+            'ListCredentials': grpc.unary_stream_rpc_method_handler(
+                    servicer.ListCredentials,
+                    request_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.ListRequest.FromString,
+                    response_serializer=nodeagent_dot_v1_dot_coordinator__pb2.Credential.SerializeToString,
+            ),
+            'RevokeCredentials': grpc.unary_stream_rpc_method_handler(
+                    servicer.RevokeCredentials,
+                    request_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.RevokeCredentialsRequest.FromString,
+                    response_serializer=nodeagent_dot_v1_dot_coordinator__pb2.Credential.SerializeToString,
+            ),
+            'JoinNode': grpc.unary_unary_rpc_method_handler(
+                    servicer.JoinNode,
+                    request_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.JoinNodeRequest.FromString,
+                    response_serializer=nodeagent_dot_v1_dot_coordinator__pb2.JoinNodeResponse.SerializeToString,
             ),
             'GetRayCluster': grpc.unary_unary_rpc_method_handler(
                     servicer.GetRayCluster,
@@ -979,6 +1064,141 @@ class Coordinator:
             '/nodeagent.v1.Coordinator/PrefetchVenvs',
             nodeagent_dot_v1_dot_coordinator__pb2.PrefetchVenvsRequest.SerializeToString,
             nodeagent_dot_v1_dot_coordinator__pb2.PrefetchStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DiagnoseNodes(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/nodeagent.v1.Coordinator/DiagnoseNodes',
+            nodeagent_dot_v1_dot_coordinator__pb2.ListRequest.SerializeToString,
+            nodeagent_dot_v1_dot_job__pb2.Finding.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateToken(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nodeagent.v1.Coordinator/CreateToken',
+            nodeagent_dot_v1_dot_coordinator__pb2.CreateTokenRequest.SerializeToString,
+            nodeagent_dot_v1_dot_coordinator__pb2.CreateTokenResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListCredentials(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/nodeagent.v1.Coordinator/ListCredentials',
+            nodeagent_dot_v1_dot_coordinator__pb2.ListRequest.SerializeToString,
+            nodeagent_dot_v1_dot_coordinator__pb2.Credential.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RevokeCredentials(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/nodeagent.v1.Coordinator/RevokeCredentials',
+            nodeagent_dot_v1_dot_coordinator__pb2.RevokeCredentialsRequest.SerializeToString,
+            nodeagent_dot_v1_dot_coordinator__pb2.Credential.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def JoinNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nodeagent.v1.Coordinator/JoinNode',
+            nodeagent_dot_v1_dot_coordinator__pb2.JoinNodeRequest.SerializeToString,
+            nodeagent_dot_v1_dot_coordinator__pb2.JoinNodeResponse.FromString,
             options,
             channel_credentials,
             insecure,

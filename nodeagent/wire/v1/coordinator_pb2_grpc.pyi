@@ -72,6 +72,16 @@ class CoordinatorStub:
     """Evicts the venvs that no job is using from the nodes that are connected, and lists those."""
     PrefetchVenvs: _grpc.UnaryStreamMultiCallable[_coordinator_pb2.PrefetchVenvsRequest, _coordinator_pb2.PrefetchStatus]
     """Builds venvs for as long as the call lasts. It gives each venv's status on each node, and then every change."""
+    DiagnoseNodes: _grpc.UnaryStreamMultiCallable[_coordinator_pb2.ListRequest, _job_pb2.Finding]
+    """Runs the doctor's checks on every node."""
+    CreateToken: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.CreateTokenRequest, _coordinator_pb2.CreateTokenResponse]
+    """The token is given this once. Only its hash is kept."""
+    ListCredentials: _grpc.UnaryStreamMultiCallable[_coordinator_pb2.ListRequest, _coordinator_pb2.Credential]
+    """Tokens and nodes' certificates: all of them for an admin, and otherwise the caller's own."""
+    RevokeCredentials: _grpc.UnaryStreamMultiCallable[_coordinator_pb2.RevokeCredentialsRequest, _coordinator_pb2.Credential]
+    """Takes effect at once. It gives those that it revoked."""
+    JoinNode: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.JoinNodeRequest, _coordinator_pb2.JoinNodeResponse]
+    """With a join token. Safe to repeat with the same key."""
     GetRayCluster: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.JobRequest, _coordinator_pb2.GetRayClusterResponse]
     """How to reach a running Ray job's cluster."""
 
@@ -114,6 +124,16 @@ class CoordinatorAsyncStub(CoordinatorStub):
     """Evicts the venvs that no job is using from the nodes that are connected, and lists those."""
     PrefetchVenvs: _aio.UnaryStreamMultiCallable[_coordinator_pb2.PrefetchVenvsRequest, _coordinator_pb2.PrefetchStatus]  # type: ignore[assignment]
     """Builds venvs for as long as the call lasts. It gives each venv's status on each node, and then every change."""
+    DiagnoseNodes: _aio.UnaryStreamMultiCallable[_coordinator_pb2.ListRequest, _job_pb2.Finding]  # type: ignore[assignment]
+    """Runs the doctor's checks on every node."""
+    CreateToken: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.CreateTokenRequest, _coordinator_pb2.CreateTokenResponse]  # type: ignore[assignment]
+    """The token is given this once. Only its hash is kept."""
+    ListCredentials: _aio.UnaryStreamMultiCallable[_coordinator_pb2.ListRequest, _coordinator_pb2.Credential]  # type: ignore[assignment]
+    """Tokens and nodes' certificates: all of them for an admin, and otherwise the caller's own."""
+    RevokeCredentials: _aio.UnaryStreamMultiCallable[_coordinator_pb2.RevokeCredentialsRequest, _coordinator_pb2.Credential]  # type: ignore[assignment]
+    """Takes effect at once. It gives those that it revoked."""
+    JoinNode: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.JoinNodeRequest, _coordinator_pb2.JoinNodeResponse]  # type: ignore[assignment]
+    """With a join token. Safe to repeat with the same key."""
     GetRayCluster: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.JobRequest, _coordinator_pb2.GetRayClusterResponse]  # type: ignore[assignment]
     """How to reach a running Ray job's cluster."""
 
@@ -279,6 +299,46 @@ class CoordinatorServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_coordinator_pb2.PrefetchStatus], _abc.AsyncIterator[_coordinator_pb2.PrefetchStatus]]:
         """Builds venvs for as long as the call lasts. It gives each venv's status on each node, and then every change."""
+
+    @_abc_1.abstractmethod
+    def DiagnoseNodes(
+        self,
+        request: _coordinator_pb2.ListRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_job_pb2.Finding], _abc.AsyncIterator[_job_pb2.Finding]]:
+        """Runs the doctor's checks on every node."""
+
+    @_abc_1.abstractmethod
+    def CreateToken(
+        self,
+        request: _coordinator_pb2.CreateTokenRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_coordinator_pb2.CreateTokenResponse, _abc.Awaitable[_coordinator_pb2.CreateTokenResponse]]:
+        """The token is given this once. Only its hash is kept."""
+
+    @_abc_1.abstractmethod
+    def ListCredentials(
+        self,
+        request: _coordinator_pb2.ListRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_coordinator_pb2.Credential], _abc.AsyncIterator[_coordinator_pb2.Credential]]:
+        """Tokens and nodes' certificates: all of them for an admin, and otherwise the caller's own."""
+
+    @_abc_1.abstractmethod
+    def RevokeCredentials(
+        self,
+        request: _coordinator_pb2.RevokeCredentialsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_coordinator_pb2.Credential], _abc.AsyncIterator[_coordinator_pb2.Credential]]:
+        """Takes effect at once. It gives those that it revoked."""
+
+    @_abc_1.abstractmethod
+    def JoinNode(
+        self,
+        request: _coordinator_pb2.JoinNodeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_coordinator_pb2.JoinNodeResponse, _abc.Awaitable[_coordinator_pb2.JoinNodeResponse]]:
+        """With a join token. Safe to repeat with the same key."""
 
     @_abc_1.abstractmethod
     def GetRayCluster(

@@ -1,6 +1,7 @@
 """The commands that set a host up."""
 
 import os
+import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -71,7 +72,7 @@ def join(token: str | None, dry_run: bool, **flags: Any) -> None:
     from nodeagent.install.places import Places
 
     if token == "-":
-        token = click.get_text_stream("stdin").readline().strip()
+        token = sys.stdin.readline().strip()
     places = Places.of("agent")
     _follow(agent.plan(places, agent.Request(token=token, **flags)), dry_run)
     if not dry_run:

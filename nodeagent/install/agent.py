@@ -1,5 +1,6 @@
 """`join`: makes this host a node of a fleet."""
 
+import os
 import pwd
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -60,10 +61,11 @@ def shortcomings(places: Places) -> list[str]:
     missing = service.shortcomings(places)
     if not places.system:
         missing.append(f"without root, jobs are not isolated: all run as {user_name()}, and can read the node's key")
-    if not service.is_managed(places):
+    if service.is_managed(places):
+        if not Path("/sys/fs/cgroup/cgroup.controllers").exists():
+            missing.append("without cgroup v2, jobs' memory and CPU may not be limited; the agent's log will say")
+    elif not (places.system and os.environ.get("NODEAGENT_CGROUPS")):
         missing.append("without a systemd service, jobs have no cgroups: nothing limits their memory or CPU")
-    elif not Path("/sys/fs/cgroup/cgroup.controllers").exists():
-        missing.append("without cgroup v2, the limits on jobs' memory and CPU may not hold")
     return [*missing, "CUDA_VISIBLE_DEVICES is not isolation: a job that changes it can use any GPU of its node"]
 
 

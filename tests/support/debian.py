@@ -21,12 +21,9 @@ def root() -> Path:
 
     if os.geteuid() != 0:
         pytest.skip("a Debian root is of use only to root")
-    if _RECORD.exists():
-        with _RECORD.open() as record:
-            fcntl.flock(record, fcntl.LOCK_SH)  # It may be in the making.
-            if record.read().split() == PACKAGES:
-                return _ROOT
-    pytest.skip("there is no Debian root; with debootstrap installed, run: python -m tests.support.debian")
+    if not (_RECORD.exists() and _RECORD.read_text().split() == PACKAGES):
+        pytest.skip("there is no Debian root; with debootstrap installed, run: python -m tests.support.debian")
+    return _ROOT
 
 
 def prepare():

@@ -66,7 +66,8 @@ def account_for(run_as: str, user: str) -> Account:
 def owner_of(folder: Path) -> Account:
     """Of a folder that is named for its account. The files of an account that has been removed still have an owner."""
     found, account = folder.lstat(), _look_up(folder.name)
-    return account if account and account.uid == found.st_uid else Account(str(found.st_uid), found.st_uid, _NOBODY)
+    uid = found.st_uid or _NOBODY
+    return account if account and account.uid == uid else Account(str(uid), uid, _NOBODY)
 
 
 def _look_up(name: str) -> Account | None:

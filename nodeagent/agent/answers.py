@@ -19,6 +19,7 @@ from nodeagent.model.node import FilesQuery, LogsQuery, Piece
 
 _Reader = tuple[Account | None, NodeSettings]  # Who it runs as, and the node as it sees it.
 
+_OWNER_INTERVAL = 0.05
 _CACHE_PATIENCE = 600.0  # A user can stop their own reader, and those of others wait behind it.
 
 
@@ -27,6 +28,8 @@ async def answer(children: Children, errand: Errand, ended: Callable[[], Awaitab
     node, about_attempt = errand.node, errand.query.logs or errand.query.files
     readers: list[_Reader] = [(None, node)]
     if os.geteuid() == 0 and Tenants(node).in_use:  # Looking an account up can block.
+        if errand.query.logs and errand.query.logs.follow and node.run_as:
+            await _until_owned(node, errand.query.logs, ended)
         try:
             if about_attempt:
                 readers = await asyncio.to_thread(_readers_of_attempt, node, about_attempt)
@@ -45,6 +48,16 @@ async def answer(children: Children, errand: Errand, ended: Callable[[], Awaitab
                 else:  # One account's trouble keeps no other from being listed or swept.
                     last = piece
     yield last
+
+
+async def _until_owned(node: NodeSettings, query: LogsQuery, ended: Callable[[], Awaitable[object]]) -> None:
+    """A follower may come while the code is still being fetched, before the attempt has an account."""
+    tenants, over = Tenants(node), asyncio.ensure_future(ended())
+    try:
+        while not (over.done() or tenants.owner(query.attempt_id) or node.workspace(query.attempt_id).root.exists()):
+            await asyncio.wait([over], timeout=_OWNER_INTERVAL)
+    finally:
+        over.cancel()
 
 
 def _readers_of_attempt(node: NodeSettings, query: LogsQuery | FilesQuery) -> list[_Reader]:

@@ -21,7 +21,7 @@ from nodeagent.agent.supervisor.confinement import JOB, SUPERVISOR
 from nodeagent.agent.tenants import Tenants, give
 from nodeagent.errors import RefusedError
 from nodeagent.model import codec
-from nodeagent.model.attempt import Order, Phase, Report
+from nodeagent.model.attempt import Goal, Order, Phase, Report
 from nodeagent.model.status import Failure
 from nodeagent.statedir import sync_in_background, write_atomically
 from nodeagent.venvs.disk import discard
@@ -42,6 +42,7 @@ class _Record:
     job_id: str = ""
     boot_id: str | None = None  # None from an earlier release, whose supervisors wrote no BEGUN_FILE either.
     user: str = ""
+    grace: float = 0.0
     cgroup: Cgroup = field(default_factory=Cgroup)
     remit: vetting.Remit | None = None  # For a supervisor that runs as another account.
 
@@ -66,6 +67,7 @@ class Supervisors:
         self._known: dict[str, _Record] = {}
         self._inherited: set[str] = set()  # Those that an earlier agent started.
         self._refused: dict[str, Report] = {}  # The results of those that got no supervisor.
+        self._enforcers: dict[str, asyncio.Task[None]] = {}
         self._removals: set[asyncio.Task[None]] = set()
 
     def left_behind(self) -> Iterator[Report]:
@@ -86,7 +88,7 @@ class Supervisors:
 
     async def start(self, assignment: Assignment, snapshot: IO[bytes] | None) -> None:
         attempt_id, launch = assignment.attempt_id, assignment.launch
-        record = _Record(FORMAT, tuple(launch.gpus), launch.job_id, _boot_id(), launch.user)
+        record = _Record(FORMAT, tuple(launch.gpus), launch.job_id, _boot_id(), launch.user, launch.spec.grace)
         account = None
         if self._run_as:
             try:
@@ -104,6 +106,9 @@ class Supervisors:
 
     def forward(self, order: Order) -> None:
         self._orders[order.attempt_id] = order
+        record = self._known.get(order.attempt_id)
+        if order.goal is Goal.STOP and record and record.cgroup.folders and order.attempt_id not in self._enforcers:
+            self._enforcers[order.attempt_id] = asyncio.create_task(self._enforce_stop(record))
         if writer := self._writers.get(order.attempt_id):
             writer.write(codec.dumps(order).encode() + b"\n")
             if writer.transport.get_write_buffer_size() > _MAX_UNREAD_BYTES:
@@ -121,6 +126,8 @@ class Supervisors:
                 if report.phase is Phase.ENDED:
                     break
                 yield report
+        if enforcer := self._enforcers.get(attempt_id):
+            enforcer.cancel()
         if report.phase is Phase.ENDED:
             unkillable = report.unkillable or await record.cgroup.kill(JOB, self._kill_timeout)
             yield replace(report, unkillable=unkillable)
@@ -143,6 +150,8 @@ class Supervisors:
     def forget(self, attempt_id: str) -> None:
         self._orders.pop(attempt_id, None)
         self._inherited.discard(attempt_id)
+        if enforcer := self._enforcers.pop(attempt_id, None):
+            enforcer.cancel()
         self._cgroups.let_go(attempt_id)
         if (record := self._known.pop(attempt_id, None)) and record.cgroup.folders:
             self._removals.add(removal := asyncio.create_task(record.cgroup.remove(self._kill_timeout)))
@@ -172,6 +181,11 @@ class Supervisors:
         finally:
             os.close(stdin_fd)
             stdin.close()
+
+    async def _enforce_stop(self, record: _Record) -> None:
+        """A job can suspend its supervisor. One that works needs the grace, a `kill_timeout`, and time to tidy up."""
+        await asyncio.sleep(record.grace + 2 * self._kill_timeout)
+        await record.cgroup.kill(SUPERVISOR, self._kill_timeout)
 
     async def _listen(self, attempt_id: str, record: _Record) -> AsyncGenerator[Report]:
         """Until the supervisor is gone, or says what none would.

@@ -20,6 +20,7 @@ from pathlib import Path
 from nodeagent.agent.accounts import Account, owner_of
 from nodeagent.agent.assignment import NodeSettings
 from nodeagent.errors import RefusedError
+from nodeagent.statedir import sync_in_background
 from nodeagent.venvs.settings import without_personal
 
 _PASSABLE = 0o711
@@ -49,7 +50,7 @@ class Tenants:
         passable = [self._node.records, self._state / "users", self._cache / "users"]
         earlier_caches = [self._node.venv_cache, self._cache / "jobs", self._cache / "uv"]
         for path in (*self._state.iterdir(), *earlier_caches):
-            if path not in (*passable, self._cache) and path.exists() and not path.is_symlink():
+            if path.exists() and not (path in passable or self._cache.is_relative_to(path) or path.is_symlink()):
                 path.chmod(path.stat().st_mode & stat.S_IRWXU)
         self._owners.mkdir(mode=0o700, exist_ok=True)
         for folder in (self._state.resolve(), self._cache.resolve(), *passable):
@@ -85,7 +86,9 @@ class Tenants:
 
     def note_owner(self, attempt_id: str, name: str) -> None:
         """Kept for as long as outputs are. The accounts' own folders cannot say: anyone can name one for any id."""
-        (self._owners / attempt_id).symlink_to(name)
+        with suppress(FileExistsError):  # An earlier agent got this far, and no further.
+            (self._owners / attempt_id).symlink_to(name)
+        sync_in_background(self._owners)
 
     def owner(self, attempt_id: str) -> str | None:
         with suppress(OSError):

@@ -7,6 +7,7 @@ import dataclasses
 import math
 import os
 import stat
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
 from pathlib import Path
@@ -93,6 +94,9 @@ def _checked(kind: Any, value: Any, name: str) -> Any:
         return None if value is None else _checked(next(k for k in get_args(kind) if k is not NoneType), value, name)
     if get_origin(kind) is tuple:
         return tuple(_checked(get_args(kind)[0], item, name) for item in value[:_MAX_ITEMS])
+    if get_origin(kind) is Mapping:
+        items = list(value.items())[:_MAX_ITEMS]
+        return {_checked(str, key, name): _checked(get_args(kind)[1], item, name) for key, item in items}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         fields = dataclasses.fields(kind)
         return kind(**{each.name: _checked(each.type, getattr(value, each.name), each.name) for each in fields})

@@ -32,7 +32,7 @@ class Host:
 
     def up(self, run_as, **options):
         """Starts whichever daemon is missing, and returns their pids."""
-        agent = f'run_as = "{run_as}"\nlabels = {{ rack = "r7" }}' if run_as else ""
+        agent = f'run_as = "{run_as}"\nlabels = {{ rack = "r7" }}\nkill_timeout = "1s"' if run_as else ""
         self.admin.configure(f'[coordinator]\noutput_root = "{self.outputs}"\n[agent]\n{agent}\n')
         inside = Shell(self.admin.home, self.admin.cwd)
         inside.env, inside.program = self.admin.env, [*self._prefix, *inside.program]

@@ -32,6 +32,16 @@ def test_job_over_its_memory_is_reported_as_such_and_its_neighbour_runs_on(limit
     until(lambda: not leftovers(cgroups))
 
 
+def test_job_that_suspends_its_supervisor_is_cancelled_all_the_same(limited_host):
+    admin = limited_host.admin
+    job = admin.running("--grace", "0s", "--shell", "--", "trap '' TERM; exec sleep 600")
+    for each in psutil.Process(job.workers[0].pid).parents()[:2]:
+        assert limited_host.can("trainer", "sh", "-c", f"kill -STOP {each.pid}")
+    with admin.client() as client:
+        assert client.wait(client.cancel(job.id), timeout=60).state == "cancelled"
+    assert not alive(job.workers[0].pid)
+
+
 def test_process_that_hides_from_a_killed_supervisor_is_found_by_its_cgroup(limited_host, cgroups):
     admin = limited_host.admin
     job = admin.running("--shell", "--", "(env -i setsid sh -c 'echo $$ hidden; exec sleep 600' &); exec sleep 600")

@@ -2,12 +2,15 @@
 
 import json
 import os
+from dataclasses import replace
 
 import pytest
 
-from nodeagent.agent.vetting import Remit
+from nodeagent.agent.vetting import Remit, parse
 from nodeagent.model.attempt import Phase, Report, WorkerReport
+from nodeagent.model.node import Piece
 from nodeagent.model.status import Failure
+from tests.cores.test_formats import filled
 
 KNOWN = Report("mine", gpu_uuids=("GPU-2",), job_id="j1", user="alice")
 REMIT = Remit("alice", os.getuid(), "node-1", gpus=(2,), ranks=(4,), output_dir="/outputs/j1")
@@ -51,6 +54,12 @@ def test_report_speaks_only_of_its_own_attempt_gpus_ranks_and_node():
 def test_report_that_could_not_be_sent_on_is_refused(fields):
     with pytest.raises(ValueError):  # noqa: PT011
         vet(**fields)
+
+
+@pytest.mark.parametrize("kind", [Report, Piece])
+def test_every_field_of_an_honest_message_gets_through(kind):
+    message = replace(filled(kind), data=b"") if kind is Piece else filled(kind)
+    assert parse(kind, json.dumps(message, default=lambda value: None if value == b"" else vars(value))) == message
 
 
 def test_text_that_is_no_report_is_refused():

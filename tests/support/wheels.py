@@ -21,6 +21,7 @@ WANTED = [
     [*tomllib.loads((REPO / "pyproject.toml").read_text())["project"]["dependencies"], f"ray[default]=={RAY}"],
     ["hatchling", "editables", "setuptools", "wheel"],
     ["scikit-learn"],
+    ["dumb-init"],
     [f"ray[default]=={OLDER_RAY}"],
 ]
 

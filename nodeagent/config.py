@@ -64,6 +64,7 @@ class CoordinatorConfig:
     output_root: str | None = field(default=None, metadata=reads(_folder))
     max_snapshot_size: int = field(default=1 << 30, metadata=reads(tables.size))
     max_jobs_per_user: int = field(default=10_000, metadata=reads(tables.whole_number(1, 1_000_000)))
+    max_request_rate: int = field(default=100, metadata=reads(tables.whole_number(1, 1_000_000)))
     snapshot_budget: int = field(default=10 << 30, metadata=reads(tables.size))
     keep_log_ends: float = field(default=30 * _DAY, metadata=reads(tables.duration))
     min_free_disk: int = field(default=256 << 20, metadata=reads(tables.size))

@@ -6,11 +6,11 @@ from hypothesis import settings
 from nodeagent.raynode import QUIET_ENV
 from tests.support import seal, uv_cache, wheels
 
-pytest_plugins = ["tests.support.nvml", "tests.support.shell"]
+pytest_plugins = ["tests.support.nvml", "tests.support.shell", "tests.support.secure"]
 
 # Long files go first and short ones last, so that no worker is left to finish alone. A file goes by its longest match.
 ORDER = [
-    *("test_examples.py", "workers/test_init.py"),
+    *("test_examples.py", "workers/test_init.py", "hosts/test_systemd.py"),
     "workers/",  # Mostly to one worker, while the others are busy with the two above: these share a Ray cluster.
     *("faults/test_chaos.py", "faults/test_partitions.py"),
     *("ray_clusters/", "workers/test_example.py", "workers/test_jobs.py", "ray_jobs/"),

@@ -21,7 +21,7 @@ def write_backup(parts: Iterable[bytes], destination: str | os.PathLike[str]) ->
         raise RefusedError(f"{target} is a database that is in use, or was not closed", hint="another name")
     with tempfile.TemporaryDirectory(prefix=".backup-", dir=target.parent) as folder:
         draft = Path(folder, target.name)
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:  # It holds jobs' secrets.
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:  # It holds jobs' variables.
             file.writelines(parts)
             file.flush()
             os.fsync(file.fileno())

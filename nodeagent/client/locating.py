@@ -36,7 +36,7 @@ def local_coordinator() -> StateDir:
 def in_folder(state: StateDir) -> Locate:
     def locate() -> Target:
         if (endpoints := state.endpoints()) is None:
-            raise UnavailableError("no fleet is up", hint="nodeagent login, or nodeagent local up")
+            raise UnavailableError("no fleet is up", hint="nodeagent local up, or nodeagent login")
         ca = state.tls / "ca.pem"
         return Target(endpoints.grpc, state.secret("token"), ca.read_text() if ca.exists() else None)
 

@@ -30,7 +30,7 @@ _DEEDS = _UPLOADS | {
 }
 _ALLOWED = {Role.MEMBER: _GLANCES | _DEEDS, Role.MONITOR: {"GET /discovery"}, Role.JOIN: {"JoinNode"}}
 
-REQUESTS_PER_SECOND, BURST = 100, 2000
+_BURST_SECONDS = 20
 MAX_OPEN_CALLS, MAX_OPEN_UPLOADS = 1000, 8
 
 
@@ -68,8 +68,8 @@ def caller() -> Caller:
 class Access:
     """The guard of the servers for users."""
 
-    def __init__(self, keyring: Keyring, audit: AuditLog) -> None:
-        self._keyring, self._audit = keyring, audit
+    def __init__(self, keyring: Keyring, audit: AuditLog, requests_per_second: int) -> None:
+        self._keyring, self._audit, self._rate = keyring, audit, requests_per_second
         self._busy_until: dict[str, float] = {}  # By user: when their allowance will be whole again.
         self._open: Counter[tuple[str, bool]] = Counter()  # By user, and by whether they are uploads.
 
@@ -116,7 +116,7 @@ class Access:
         now, most = time.monotonic(), MAX_OPEN_UPLOADS if upload else MAX_OPEN_CALLS
         if self._open[user, upload] >= most:
             raise ThrottledError(f"{user} already has {most} {'uploads' if upload else 'calls'} under way")
-        busy_until = max(self._busy_until.get(user, now), now) + 1 / REQUESTS_PER_SECOND
-        if busy_until > now + BURST / REQUESTS_PER_SECOND:
-            raise ThrottledError(f"{user} is over the limit of {REQUESTS_PER_SECOND} requests a second")
+        busy_until = max(self._busy_until.get(user, now), now) + 1 / self._rate
+        if busy_until > now + _BURST_SECONDS:
+            raise ThrottledError(f"{user} is over the limit of {self._rate} requests a second")
         self._busy_until[user] = busy_until

@@ -47,7 +47,8 @@ async def run(config: CoordinatorConfig, state: StateDir, ready_fd: int | None, 
         stack.callback(fleet.stop)
         stack.callback(lifetime.spawn(keep_house(fleet, config)).cancel)
         keyring = Keyring(store, user_name(), state.secret("token"), pin_of(authority.certificate) if authority else "")
-        access = Access(keyring, stack.enter_context(closing(AuditLog(state.path / "audit.log"))))
+        audit = stack.enter_context(closing(AuditLog(state.path / "audit.log")))
+        access = Access(keyring, audit, config.max_request_rate)
         enrolment = Enrolment(keyring, authority) if authority else None
 
         async def serve_grpc(service: str, register: Callable[[grpc.aio.Server], None], guard: Guard, at: str) -> str:

@@ -108,15 +108,14 @@ class Node:
         total = Resources(tuple(gpu for gpu in host.gpus if not gpu.unusable), host.millicpus, host.memory_bytes)
         free = Resources(tuple(gpu for gpu in total.gpus if gpu.uuid not in taken), host.millicpus, host.memory_bytes)
         held = [bundle for _, bundle in self._bundles()]
-        return Room(self.name, total, free.without(held), self.state is NodeState.READY, out)
+        return Room(self.name, total, free.without(held), self.state is NodeState.READY, out, self._excuse())
 
     def status(self, now: float) -> NodeStatus:
-        host, drain = self.inventory, self._drain(None)
-        trouble = self._ailment() if self.connected else "its agent is not connected"
+        host = self.inventory
         return NodeStatus(
             name=host.name,
             state=self.state,
-            reason="; ".join(filter(None, [drain.reason if drain else None, host.unhealthy, trouble])) or host.warning,
+            reason=self._excuse() or host.warning,
             address=host.address,
             gpus=len(host.gpus),
             free_gpus=sum(gpu.state is GpuState.FREE for gpu in self.gpus()),
@@ -154,6 +153,10 @@ class Node:
         return GpuStatus(
             self.name, gpu.index, gpu.uuid, gpu.model, gpu.memory_bytes, state, job, reason, host.simulated, xids
         )
+
+    def _excuse(self) -> str | None:
+        drain, trouble = self._drain(None), self._ailment() if self.connected else "its agent is not connected"
+        return "; ".join(filter(None, [drain.reason if drain else None, self.inventory.unhealthy, trouble])) or None
 
     def _ailment(self) -> str | None:
         if not self.observed.session:

@@ -34,6 +34,7 @@ class Room:
     free: Resources
     ready: bool = True
     out: frozenset[str] = frozenset()  # UUIDs in `total` that no job's end would free: quarantined ones, say.
+    excuse: str | None = None  # Why it is not ready.
 
     def emptied(self) -> "Room":
         return replace(self, free=replace(self.total, gpus=tuple(g for g in self.total.gpus if g.uuid not in self.out)))

@@ -53,6 +53,7 @@ def schedule(
             text = f"needs {describe(shape)}, more than the ready nodes ({len(ready)} of {len(rooms)}) can hold"
             if out := sum(len(room.out) for room in ready.values()):
                 text += f" with {counted(out, 'GPU')} quarantined, missing or used outside nodeagent"
+            text += next((f"; on {room.node}, {room.excuse}" for room in rooms if room.excuse), "")
             yield Wait(job_id, too_large.setdefault(shape, Reason("nodes_not_ready", text)))
 
 

@@ -24,13 +24,14 @@ exit $2
 LINES = "".join(f"{n}\n" for n in range(1, 51))
 
 
-def wreak_havoc(shell, daemons, over):
+def wreak_havoc(shell, client, daemons, over):
     chance, kills = random.Random(1), 0
     while not over.wait(chance.uniform(0, 0.6)):
         victims = chance.sample(sorted(daemons), chance.choice([1, 1, 2]))
         kill(*(daemons[name] for name in victims))
         kills += len(victims)
         daemons |= shell.up()
+        client.nodes()  # Or outages could run together, for longer than a submit waits.
     return kills
 
 
@@ -51,7 +52,7 @@ def test_no_job_is_lost_doubled_or_leaked(shell, tmp_path):
     daemons = shell.up("--simulate", "3x4")
     chance, over, expected = random.Random(2), threading.Event(), {}
     with shell.client() as client, ThreadPoolExecutor() as pool:
-        havoc = pool.submit(wreak_havoc, shell, daemons, over)
+        havoc = pool.submit(wreak_havoc, shell, client, daemons, over)
         try:
             for number in range(JOBS):
                 nodes, code = chance.choice([1, 1, 2, 3]), chance.choice([0, 0, 0, 7, 42])

@@ -289,7 +289,7 @@ class CoordinatorServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Backup(self, request, context):
-        """A copy of the database as it is now. It holds the secrets of the jobs that have not ended.
+        """A copy of the database as it is now. Secrets in it are sealed with the coordinator's `secrets.key`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

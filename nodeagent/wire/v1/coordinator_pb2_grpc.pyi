@@ -4,7 +4,8 @@ isort:skip_file
 What users call. Calls carry "authorization: Bearer TOKEN".
 
 A refusal is INVALID_ARGUMENT or NOT_FOUND. Its details are a sentence, then perhaps "\\n  try: " and a hint.
-Wherever a `job` is asked for, it is an id or a name. A name means the latest job that has it.
+Wherever a `job` is asked for, it is an id or a name. A name means the latest job that has it, and the
+caller's own before another's. PERMISSION_DENIED means that the call is for admins, or the job is another user's.
 """
 
 from collections import abc as _abc
@@ -65,7 +66,7 @@ class CoordinatorStub:
     ForgetNode: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.NodeRequest, _coordinator_pb2.ForgetNodeResponse]
     """Declares an unreachable node dead, and takes it off the list until it connects again."""
     Backup: _grpc.UnaryStreamMultiCallable[_coordinator_pb2.BackupRequest, _coordinator_pb2.BackupResponse]
-    """A copy of the database as it is now. It holds the secrets of the jobs that have not ended."""
+    """A copy of the database as it is now. Secrets in it are sealed with the coordinator's `secrets.key`."""
     ListVenvs: _grpc.UnaryStreamMultiCallable[_coordinator_pb2.ListRequest, _coordinator_pb2.VenvStatus]
     """From the nodes that are connected."""
     PruneVenvs: _grpc.UnaryStreamMultiCallable[_coordinator_pb2.PruneVenvsRequest, _coordinator_pb2.VenvStatus]
@@ -117,7 +118,7 @@ class CoordinatorAsyncStub(CoordinatorStub):
     ForgetNode: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.NodeRequest, _coordinator_pb2.ForgetNodeResponse]  # type: ignore[assignment]
     """Declares an unreachable node dead, and takes it off the list until it connects again."""
     Backup: _aio.UnaryStreamMultiCallable[_coordinator_pb2.BackupRequest, _coordinator_pb2.BackupResponse]  # type: ignore[assignment]
-    """A copy of the database as it is now. It holds the secrets of the jobs that have not ended."""
+    """A copy of the database as it is now. Secrets in it are sealed with the coordinator's `secrets.key`."""
     ListVenvs: _aio.UnaryStreamMultiCallable[_coordinator_pb2.ListRequest, _coordinator_pb2.VenvStatus]  # type: ignore[assignment]
     """From the nodes that are connected."""
     PruneVenvs: _aio.UnaryStreamMultiCallable[_coordinator_pb2.PruneVenvsRequest, _coordinator_pb2.VenvStatus]  # type: ignore[assignment]
@@ -274,7 +275,7 @@ class CoordinatorServicer(metaclass=_abc_1.ABCMeta):
         request: _coordinator_pb2.BackupRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_coordinator_pb2.BackupResponse], _abc.AsyncIterator[_coordinator_pb2.BackupResponse]]:
-        """A copy of the database as it is now. It holds the secrets of the jobs that have not ended."""
+        """A copy of the database as it is now. Secrets in it are sealed with the coordinator's `secrets.key`."""
 
     @_abc_1.abstractmethod
     def ListVenvs(

@@ -13,7 +13,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from nodeagent.home import user_name
-from tests.support import packages
+from tests.support import packages, seal
 from tests.support.shell import kill
 from tests.support.waiting import until
 
@@ -220,6 +220,16 @@ def test_held_gpu_is_idle_only_while_it_runs_no_kernel(shell, nvml):
     shell.running("--gpus", 2, "sleep", "inf")
     assert agent.by("gpu", "gpu_allocated") == {"0": 1, "1": 1, "2": 0}
     assert agent.by("gpu", "gpu_allocated_idle") == {"0": 0, "1": 1, "2": 0}
+
+
+@pytest.mark.skipif(not seal.is_sealed(), reason="needs a mount namespace")
+def test_infiniband_ports_are_shown_by_device_and_number(shell):
+    ports = {"mlx5_0/ports/1/state": "4: ACTIVE\n", "mlx5_1/ports/1/state": "2: INIT\n"}
+    sysfs = packages.write(shell.cwd / "class/infiniband", ports).parent
+    shell.program[:0] = ["unshare", "--mount", "sh", "-c", 'mount --bind "$0" /sys/class && exec "$@"', sysfs]
+    process = shell.start("agent", "--simulate", "1x1")
+    agent = Daemon(process.pid, next(line for line in process.stderr if "/metrics" in line).split()[-1])
+    assert until(lambda: agent.by("device", "infiniband_port_active", port="1")) == {"mlx5_0": 1, "mlx5_1": 0}
 
 
 def test_full_disks_and_a_dead_coordinator_show(shell):

@@ -11,8 +11,8 @@ pytest_plugins = ["tests.support.nvml", "tests.support.shell", "tests.support.se
 # Long files go first and short ones last, so that no worker is left to finish alone. A file goes by its longest match.
 ORDER = [
     *("test_examples.py", "workers/test_init.py", "hosts/test_systemd.py"),
-    "workers/",  # Mostly to one worker, while the others are busy with the two above: these share a Ray cluster.
-    *("faults/test_chaos.py", "faults/test_partitions.py"),
+    "workers/",  # Mostly to one worker, while the others are busy with those above: these share a Ray cluster.
+    *("test_docker.py", "faults/test_chaos.py", "faults/test_partitions.py"),
     *("ray_clusters/", "workers/test_example.py", "workers/test_jobs.py", "ray_jobs/"),
     "",  # All the rest.
     *("venvs/", "gpus/", "inputs/"),

@@ -93,7 +93,8 @@ class Supervisors:
         if self._run_as:
             try:
                 account = await asyncio.to_thread(accounts.account_for, self._run_as, launch.user)
-                assignment = replace(assignment, node=self._tenants.admit(account))
+                node, theirs = assignment.node, self._tenants.admit(account)
+                assignment = replace(assignment, node=replace(theirs, millicpus=node.millicpus, warning=node.warning))
             except RefusedError as error:
                 failure = Failure(assignment.node.name, error.message, "no_account", hint=error.hint)
                 self._refused[attempt_id] = replace(record.first_report(attempt_id), phase=Phase.ENDED, failure=failure)

@@ -25,7 +25,7 @@ class Endpoints:
 def write_atomically(path: Path, text: str, *, durable: bool = False) -> None:
     """Readers see the old text or the new, and only this user can read either."""
     temporary = path.with_name(f".{path.name}.{os.getpid()}")
-    with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+    with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600), "w") as file:
         file.write(text)
         if durable:
             file.flush()

@@ -130,8 +130,9 @@ class Supervisors:
         if enforcer := self._enforcers.get(attempt_id):
             enforcer.cancel()
         if report.phase is Phase.ENDED:
-            unkillable = report.unkillable or await record.cgroup.kill(JOB, self._kill_timeout)
-            yield replace(report, unkillable=unkillable)
+            if record.cgroup.folders:  # Root can kill what the job's own account could not.
+                report = replace(report, unkillable=await record.cgroup.kill(JOB, self._kill_timeout))
+            yield report
             return
         unkillable = await record.cgroup.kill(JOB, self._kill_timeout)
         unkillable = await record.cgroup.kill(SUPERVISOR, self._kill_timeout) or unkillable

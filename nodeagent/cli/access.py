@@ -82,7 +82,9 @@ def list_credentials(as_json: bool) -> None:
 
 @token.command()
 @click.argument("credential", metavar="[ID]", required=False)
-@click.option("--user", metavar="NAME", help="All of this user's tokens. Their jobs run on.")
+@click.option(
+    "--user", metavar="NAME", help="All that this user holds, or made for hosts or Prometheus. Their jobs run on."
+)
 @click.option("--node", metavar="NAME", help="This node's certificate. It is cut off, and must join again.")
 def revoke(credential: str | None, user: str | None, node: str | None) -> None:
     """Revoke tokens, or a node's certificate, at once."""

@@ -38,7 +38,7 @@ def in_folder(state: StateDir) -> Locate:
         if (endpoints := state.endpoints()) is None:
             raise UnavailableError("no fleet is up", hint="nodeagent local up, or nodeagent login")
         ca = state.tls / "ca.pem"
-        return Target(endpoints.grpc, state.secret("token"), ca.read_text() if ca.exists() else None)
+        return Target(endpoints.grpc, _owners_token(state), ca.read_text() if ca.exists() else None)
 
     return locate
 
@@ -78,6 +78,12 @@ def read_token(text: str, source: str) -> str:
     if not (token.isascii() and token.isalnum()):
         raise RefusedError(f"{source} does not hold a token", hint="one from an admin: nodeagent token create")
     return token
+
+
+def _owners_token(state: StateDir) -> str:
+    """Root reads this in another account's folder, so it follows no link there, and makes no file."""
+    with open(os.open(state.path / "token", os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)) as file:
+        return read_token(file.read(4096), str(state.path / "token"))
 
 
 def _from_variables() -> Target | None:

@@ -80,7 +80,8 @@ class Access:
     def admit(self, call: Call) -> Iterator[Callable[[], None]]:
         who = Caller(credential := self.recognize(call.token))
         _caller.set(who)
-        kind = (credential.name, call.action in _UPLOADS)
+        is_person = credential.role in (Role.ADMIN, Role.MEMBER)
+        kind = (credential.name if is_person else f"the token {credential.id}", call.action in _UPLOADS)
         if credential is not self._keyring.owner:
             self._throttle(*kind)
         unrecorded = call.action not in _GLANCES and call.action != "GET /discovery"

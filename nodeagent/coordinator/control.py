@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator
+from dataclasses import replace
 
 from nodeagent.coordinator.enrolment import Enrolment, calling_node
 from nodeagent.coordinator.events import NodeConnected, NodeDisconnected, NodeObserved
@@ -100,4 +101,6 @@ def _observed(message: pb.Observed, speaker: str | None) -> Observed:
         raise RefusedError(f"the node's state is incomplete: {error}") from None
     if speaker not in (None, observed.inventory.name):
         raise DeniedError(f"{speaker} cannot speak for {observed.inventory.name[:80]}", hint=f"--name {speaker}")
-    return observed
+    name = observed.inventory.name
+    reports = (replace(r, failure=replace(r.failure, node=name)) if r.failure else r for r in observed.reports)
+    return replace(observed, reports=tuple(reports))

@@ -40,8 +40,7 @@ class CredentialService:
         self, request: pb.RevokeCredentialsRequest, context: Context
     ) -> AsyncIterator[pb.Credential]:
         def is_meant(each: Credential) -> bool:
-            by_name = request.user if each.role in _PEOPLE else request.node if each.role is Role.NODE else None
-            return each.id == request.id or each.name == by_name
+            return each.id == request.id or each.name == (request.node if each.role is Role.NODE else request.user)
 
         if not (meant := list(filter(is_meant, self._visible()))):
             raise NotFoundError("there is no such token or node for you to revoke", hint="nodeagent token list")

@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 async def run(config: CoordinatorConfig, state: StateDir, ready_fd: int | None, lifeline_fd: int | None) -> None:
     lifetime = Lifetime(ready_fd, lifeline_fd)
-    authority = _prepare(config, state)
+    authority = _prepare(config, state, lifetime.embedded)
     async with AsyncExitStack() as stack:
         store = stack.enter_context(closing(Store(state.path / DATABASE)))
         snapshots = Snapshots(state.path / "snapshots", config.max_snapshot_size)
@@ -88,11 +88,11 @@ async def run(config: CoordinatorConfig, state: StateDir, ready_fd: int | None, 
         await lifetime.wait()
 
 
-def _prepare(config: CoordinatorConfig, state: StateDir) -> "Authority | None":
+def _prepare(config: CoordinatorConfig, state: StateDir, embedded: bool) -> "Authority | None":
     if config.address is None:
         for name in ("listen", "agent_listen", "http_listen"):
             require_loopback(name, getattr(config, name), "the coordinator has an `address`, as `nodeagent init` sets")
-    if on_a_network_filesystem(state.path):
+    if on_a_network_filesystem(state.path) and not embedded:  # Whose database no other process ever opens.
         message = f"{state.path} is on a network filesystem, where SQLite's locks and journal are not safe"
         raise RefusedError(message, hint="a --state-dir, or a NODEAGENT_HOME, on a local disk")
     state.claim("coordinator")

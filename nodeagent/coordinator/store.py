@@ -3,7 +3,7 @@
 import os
 import sqlite3
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -168,11 +168,9 @@ class Store:
         rows = self._db.execute("SELECT digest, credential FROM credentials ORDER BY rowid")
         return {digest: codec.loads(Credential, text) for digest, text in rows}
 
-    def add_credential(self, digest: str, credential: Credential) -> None:
-        self._write("INSERT INTO credentials VALUES (?, ?, ?)", [(credential.id, digest, codec.dumps(credential))])
-
-    def drop_credentials(self, ids: Iterable[str]) -> None:
-        self._write("DELETE FROM credentials WHERE id = ?", [(each,) for each in ids])
+    def save_credentials(self, by_digest: Mapping[str, Credential]) -> None:
+        rows = [(each.id, digest, codec.dumps(each)) for digest, each in by_digest.items()]
+        self._write("INSERT OR REPLACE INTO credentials VALUES (?, ?, ?)", rows)
 
     def _write(self, statement: str, rows: Iterable[tuple[str, ...]]) -> None:
         try:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 
 from nodeagent.errors import RefusedError
@@ -10,13 +10,15 @@ from nodeagent.model.venv import VenvKind, VenvSpec
 
 MAX_BUNDLES = 16_384
 MAX_WORKERS_PER_BUNDLE = 256
+MAX_WORKERS = 65_536
 MAX_VENVS = 32
 MAX_GRACE = 86_400
 MAX_SECONDS = 366 * 86_400  # For a time limit, a lease or a stall.
 MAX_RETRIES = 100
 WARNING_SIGNALS = ("HUP", "INT", "QUIT", "USR1", "USR2", "ALRM", "TERM", "URG", "XCPU", "WINCH")
 MAX_STRING_BYTES = 128 * 1024 - 1  # Linux's own limit on one argument or variable.
-MAX_TEXT_BYTES = 1024 * 1024  # The command, the variables and the set-up script together.
+MAX_TEXT_BYTES = 1024 * 1024  # The command, the variables and the set-up script together,
+MAX_OTHER_BYTES = 64 * 1024  # and all else in a spec: paths, extras and the like.
 
 # A job that could set these would reach GPUs that are not its own, or mislead its peers.
 RESERVED_VARIABLES = frozenset(
@@ -156,6 +158,8 @@ def _validate_shape(shape: Shape) -> None:
         shape.workers is None or 1 <= shape.workers <= MAX_WORKERS_PER_BUNDLE,
         f"a bundle runs 1 to {MAX_WORKERS_PER_BUNDLE} workers, not {shape.workers}",
     )
+    workers = shape.bundles * (shape.workers or 1)
+    _require(workers <= MAX_WORKERS, f"a job has at most {MAX_WORKERS} workers, not {workers}")
     _require(shape.millicpus is None or shape.millicpus > 0, "a bundle needs more than 0 CPUs")
     _require(shape.memory_bytes is None or shape.memory_bytes > 0, "a bundle needs more than 0 bytes of memory")
 
@@ -197,9 +201,12 @@ def _validate_text(spec: JobSpec, secrets: Mapping[str, str]) -> None:
         validate_variables(variables)
         texts += [*variables, *variables.values()]
     _require(
-        sum(map(len, texts)) <= MAX_TEXT_BYTES,
+        sum(map(len, texts)) + command.count("") <= MAX_TEXT_BYTES,
         "the command, variables and set-up script together are over the limit of 1 MiB",
     )
+    venvs = [replace(venv, build_env={}) for venv in spec.venvs]
+    rest = (spec.code, spec.output, spec.setup and spec.setup.path, spec.group.name, venvs)
+    _require(len(repr(rest)) <= MAX_OTHER_BYTES, "the job's paths, names and extras are over the limit of 64 KiB")
 
 
 def _validate_string(text: str, what: str) -> None:

@@ -19,7 +19,6 @@ from nodeagent.wire.tls import COORDINATOR_NAME
 CHUNK_BYTES = 256 * 1024
 
 _SHARED: list[tuple[str, Any]] = [
-    ("grpc.max_receive_message_length", 32 * 1024 * 1024),
     # These pings are the heartbeat: a peer that is silent for their sum, 30 s, is unreachable.
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 20_000),
@@ -28,11 +27,13 @@ _SHARED: list[tuple[str, Any]] = [
 ]
 SERVER_OPTIONS = [
     *_SHARED,
+    ("grpc.max_receive_message_length", 32 * 1024 * 1024),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     ("grpc.so_reuseport", 0),  # Or a second daemon would silently share the first one's port.
 ]
 CHANNEL_OPTIONS = [
     *_SHARED,
+    ("grpc.max_receive_message_length", -1),  # A node must hear its orders, however many jobs it is given at once.
     ("grpc.enable_http_proxy", 0),  # A site's proxy is for the internet, not for the fleet.
     ("grpc.use_local_subchannel_pool", 1),  # A connection per channel, so that no transfer delays an order.
     ("grpc.initial_reconnect_backoff_ms", 100),

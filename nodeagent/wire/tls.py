@@ -9,6 +9,8 @@ from nodeagent.errors import RefusedError, UnavailableError
 COORDINATOR_NAME = "coordinator.nodeagent.internal"
 AGENT_NAME = "agent.nodeagent.internal"
 
+REVOKED_KEY = "this host's key has been revoked"  # On hearing this, a host that is joining makes another.
+
 SECRET_DIGITS = 48
 _PIN_DIGITS = 64
 _PATIENCE = 10.0

@@ -3,6 +3,7 @@
 The doors are found from the protos and from the server's own routes, so a new one fails here until it is listed.
 """
 
+import json
 import ssl
 import urllib.error
 import urllib.request
@@ -111,6 +112,12 @@ def test_rpcs_for_agents_need_a_certificate_that_has_not_been_revoked(doors):
     for path in [*(f"/{AGENTS.full_name}/{method.name}" for method in AGENTS.methods), REFLECTION]:
         assert code_of(revoked, path) is Code.UNAUTHENTICATED
         assert code_of(an_admin, path) is Code.UNAVAILABLE  # The handshake itself fails.
+
+
+def test_index_password_of_a_ray_submission_is_not_kept_with_its_request(doors):
+    wanted = {"entrypoint": "true", "runtime_env": {"env_vars": {"UV_INDEX_OURS_PASSWORD": "canary-51b7"}}}
+    assert request(doors.fleet, "POST", "/api/jobs/", doors.tokens["ada"], json.dumps(wanted).encode()) == 200
+    assert not any(b"canary-51b7" in file.read_bytes() for file in doors.fleet.state.path.glob("fleet.db*"))
 
 
 def test_nothing_is_served_in_the_clear(doors):

@@ -80,7 +80,10 @@ def test_certificate_renews_by_itself_serves_metrics_and_when_revoked_cuts_its_n
     secure.admin.revoke(node="gpu-1")
     assert secure.admin.nodes()[0].state == "unreachable"
     until(lambda: "certificate has been revoked" in (secure.folder / "gpu-1.log").read_text())
+    stolen = Target(secure.endpoints.agents, "", secure.ca, (state.tls / "node.key").read_text(), before)
     secure.enrol("gpu-1")
+    with stolen.channel() as channel, pytest.raises(grpc.RpcError, match="has been revoked"):
+        control_pb2_grpc.ControlStub(channel).RenewCertificate(control_pb2.RenewCertificateRequest())
     until(lambda: secure.admin.nodes()[0].state == "ready")
 
 

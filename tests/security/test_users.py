@@ -134,6 +134,14 @@ def test_user_is_held_to_the_limits_on_jobs_and_requests_and_others_are_not_affe
     shell("jobs", **eve)  # The client waits its turn.
 
 
+def test_job_that_is_too_large_to_tell_of_is_refused(fleet):
+    with fleet.client() as client:
+        with pytest.raises(RefusedError, match="over the limit of 64 KiB"):
+            client.submit(["true"], output="x/" * 40_000, in_place=True, cwd=fleet.cwd)
+        with pytest.raises(RefusedError, match="at most 65536 workers"):
+            client.submit(["true"], nodes=1000, procs_per_node=256, cwd=fleet.cwd)
+
+
 def test_mistyped_override_names_the_variable_and_the_right_key(shell):
     error = shell("coordinator", code=2, env={"NODEAGENT_COORDINATOR__OUTPUT_ROT": "/data"}).stderr
     assert "the variable NODEAGENT_COORDINATOR__OUTPUT_ROT is not a setting\n  try: output_root" in error

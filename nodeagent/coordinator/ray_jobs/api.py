@@ -4,6 +4,7 @@ import json
 import secrets
 from collections.abc import Mapping
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +55,7 @@ class RayJobs:
         return web.Response()
 
     async def _upload(self, request: web.Request) -> web.Response:
+        self._fleet.require_space()
         await self._packages.of(caller().name).receive(
             request.match_info["name"], request.content.iter_chunked(CHUNK_BYTES)
         )
@@ -69,7 +71,7 @@ class RayJobs:
         spec, job_secrets = await self._intake.prepare(wanted, self._packages.of(caller().name))
         # Nothing below awaits, so of two requests with one id only the first gets past this second look.
         self._require_unused(submission.id)
-        self._store.announce_submission(submission)
+        self._store.announce_submission(replace(submission, request=_without(job_secrets, body)))
         caller().require_own(self._fleet.submit(submission.request_id, caller().name, spec, job_secrets))
         return web.json_response({"job_id": submission.id, "submission_id": submission.id})
 
@@ -128,6 +130,13 @@ class RayJobs:
         if self._store.submission(submission_id):
             # Tools that retry a submission look for the words "already exists", as Ray has them.
             raise RefusedError(f"a job with submission_id {submission_id} already exists", "another submission_id")
+
+
+def _without(job_secrets: Mapping[str, str], body: dict[str, Any]) -> str:
+    """The request is kept for good, and a secret only until its job ends."""
+    variables = (body.get("runtime_env") or {}).get("env_vars") or {}
+    variables.update(dict.fromkeys(variables.keys() & job_secrets.keys(), "(secret)"))
+    return json.dumps(body)
 
 
 def _json_object(text: bytes) -> dict[str, Any]:

@@ -66,7 +66,7 @@ class Packages:
         return self.folder / name
 
     def _sweep_and_sync(self) -> None:
-        for path in self.folder.iterdir():
+        for path in self.folder.parent.glob("*/*"):  # Everyone's, or those of a user who has left would stay.
             with suppress(FileNotFoundError):  # Other uploads finish, and sweep, meanwhile.
                 if _age(path) > _KEPT_FOR:
                     path.unlink()

@@ -9,7 +9,7 @@ from pathlib import Path
 from nodeagent.agent.uplink import Uplink
 from nodeagent.config import AgentConfig
 from nodeagent.errors import NodeagentError, RefusedError, UnavailableError
-from nodeagent.model.net import require_loopback
+from nodeagent.model.net import is_loopback, require_loopback
 from nodeagent.statedir import StateDir, write_atomically
 from nodeagent.textfile import read_text
 from nodeagent.wire.channel import Target
@@ -26,7 +26,8 @@ class Identity:
         self._config, self._local = config, local_coordinator
         self._ca, self._key, self._certificate = (state.tls / name for name in ("ca.pem", "node.key", "node.pem"))
         self.server_context: ssl.SSLContext | None = None  # For /metrics.
-        require_loopback("listen", config.listen, "another release: an agent's own service is for its own host")
+        if config.listen and not is_loopback(config.listen):
+            raise RefusedError("--listen must be on loopback: an agent's own service is for its own host alone")
         if self._certificate.exists():
             if config.coordinator is None:
                 raise RefusedError(f"{state.path} is of a node that has joined a fleet", hint="--coordinator")

@@ -85,7 +85,8 @@ async def diagnose(fleet: Fleet) -> AsyncGenerator[Finding]:
         except (NodeagentError, TimeoutError) as error:
             detail = error.message if isinstance(error, NodeagentError) else "its agent did not answer in time"
             findings = [Finding(name, "agent", Severity.FAILURE, detail, "there: journalctl -u nodeagent-agent")]
-        for finding in findings:
+        too_old = Finding(name, "agent", Severity.WARNING, "it is too old to have the checks", "upgrade it")
+        for finding in findings or [too_old]:
             yield finding
 
     async with aclosing(merged([of(n, node.name) for n, node in enumerate(nodes)], at_once=True)) as findings:

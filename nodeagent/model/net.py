@@ -51,8 +51,11 @@ def is_loopback(address: str) -> bool:
 
 def require_loopback(setting: str, address: str | None, unless: str) -> None:
     if address is not None and not is_loopback(address):
-        flag = "--" + setting.replace("_", "-")
-        raise RefusedError(f"{flag} must be on loopback, not {address}: there is no TLS until {unless}")
+        flag, hint = (
+            "--" + setting.replace("_", "-"),
+            f"an address in 127.0.0.0/8, in that flag or as `{setting}` in the config",
+        )
+        raise RefusedError(f"{flag} must be on loopback, not {address}: there is no TLS until {unless}", hint)
 
 
 def dialled_at(listening: str, outside_name: str | None = None) -> str:

@@ -63,7 +63,7 @@ def test_config_reads_the_same_however_it_was_saved(tmp_path, save):
         ("agent = 3", "must be a table"),
         ("[agent\n", "is not valid TOML.*line 1"),
         ("[agent.env]\nRANK = '1'", "RANK is set by nodeagent"),
-        ("[coordinator]\nlisten = '0.0.0.0:7000'", "must be on loopback"),
+        ("[coordinator]\nlisten = '0.0.0.0'", "must be ADDRESS:PORT"),
         ("a = " + "[" * 5000, "nested too deeply"),
         ("#" * (2 << 20), "over the limit of 1 MiB"),
     ],

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 import grpc
 
 from nodeagent.client.locating import Locate
-from nodeagent.client.locating import in_folder as in_folder
 from nodeagent.errors import UnavailableError
 from nodeagent.wire.channel import bearer, from_status
 from nodeagent.wire.v1.coordinator_pb2_grpc import CoordinatorStub

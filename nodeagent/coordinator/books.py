@@ -8,6 +8,7 @@ from nodeagent.coordinator import retries
 from nodeagent.coordinator.attempt import Attempt
 from nodeagent.coordinator.job import Job
 from nodeagent.coordinator.node import Node, NodeRecord
+from nodeagent.coordinator.orders import certain_death
 from nodeagent.model.attempt import Goal
 from nodeagent.model.node import Observed
 
@@ -48,6 +49,10 @@ class Books:
     def back_off(self, job: Job, now: float) -> None:
         if job.retry_at is not None:
             self.effects.append(e.Remind(e.BackoffOver(job.id), min(job.retry_at - now, retries.MAX_BACKOFF)))
+
+    def restart_lease(self, job: Job, attempt_id: str, node: str) -> None:
+        if seconds := certain_death(job.spec):
+            self.effects.append(e.Remind(e.LeaseRanOut(node, attempt_id), seconds))
 
     def await_stall(self, job: Job) -> None:
         if job.spec.stall:

@@ -10,7 +10,7 @@ from nodeagent.coordinator.attempt import Attempt
 from nodeagent.coordinator.books import Books
 from nodeagent.coordinator.job import Job
 from nodeagent.coordinator.node import Node, NodeRecord
-from nodeagent.coordinator.orders import FleetSettings, certain_death, heartbeat_for, order_for, renewed
+from nodeagent.coordinator.orders import FleetSettings, heartbeat_for, order_for, renewed
 from nodeagent.coordinator.prefetch import Prefetches
 from nodeagent.coordinator.watch import Watch
 from nodeagent.model.attempt import Bundle, Goal, Order, Phase, Report
@@ -150,8 +150,7 @@ class Core:
         self._books.tell(attempt.nodes)
         for name in attempt.nodes:
             self.nodes[name].jobs[attempt.id] = job
-            if seconds := certain_death(job.spec):
-                self._books.effects.append(e.Remind(e.LeaseRanOut(name, attempt.id), seconds))
+            self._books.restart_lease(job, attempt.id, name)
 
     def _new_id(self) -> str:
         """The epoch is random, so these are too: not even a restored database repeats one."""

@@ -6,7 +6,7 @@ from nodeagent.coordinator import events as e
 from nodeagent.coordinator.books import Books
 from nodeagent.coordinator.job import Presence
 from nodeagent.coordinator.node import Node, NodeRecord
-from nodeagent.coordinator.orders import certain_death, heartbeat_for
+from nodeagent.coordinator.orders import heartbeat_for
 from nodeagent.coordinator.prefetch import Prefetch, Prefetches
 from nodeagent.model.attempt import Phase, Report
 from nodeagent.model.node import Observed
@@ -126,8 +126,7 @@ class Watch:
 
     def _restart_leases(self, node: Node) -> None:
         for attempt_id, job in node.jobs.items():
-            if seconds := certain_death(job.spec):
-                self._books.effects.append(e.Remind(e.LeaseRanOut(node.name, attempt_id), seconds))
+            self._books.restart_lease(job, attempt_id, node.name)
 
     def _on_lease_ran_out(self, node: Node, attempt_id: str, now: float) -> None:
         if (job := node.jobs.get(attempt_id)) is None:

@@ -7,7 +7,7 @@ import subprocess
 from dataclasses import dataclass
 
 from nodeagent.client.client import Client
-from nodeagent.client.connection import in_folder
+from nodeagent.client.locating import in_folder
 from nodeagent.errors import NodeagentError, RefusedError
 from nodeagent.install import config_file, network, program, service
 from nodeagent.install.places import Places

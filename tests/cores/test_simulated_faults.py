@@ -9,7 +9,7 @@ import textwrap
 import pytest
 
 from nodeagent.agent.core import Core as AgentCore
-from nodeagent.coordinator import core, watch
+from nodeagent.coordinator import books, core
 from nodeagent.coordinator.books import Books
 from nodeagent.coordinator.job import Job
 from tests.simulator.world import run
@@ -44,7 +44,7 @@ BUGS = {
         "was not dead|beside its retry",
     ),
     "a leased job's retry does not wait for the grace": (
-        (watch, "certain_death"),
+        (books, "certain_death"),
         ("spec.lease + spec.grace", "spec.lease"),
         "was not dead|beside its retry",
     ),

@@ -1,6 +1,5 @@
 """What is shipped in monitoring/, under a real Prometheus."""
 
-import os
 import re
 
 import pytest
@@ -30,8 +29,6 @@ def test_alerts_dashboard_and_docs_name_only_metrics_that_exist_and_the_docs_nam
 @pytest.mark.slow
 def test_prometheus_finds_a_fleet_with_tls_fills_the_dashboard_and_alerts_on_a_lost_node(secure, tmp_path):
     prometheus.require()
-    if os.geteuid() == 0:  # Or the agents would need an account to run jobs as.
-        secure.shell.program[:0] = ["unshare", "--map-user=1000", "--map-group=1000"]
     for name in ("a", "b"):
         secure.join(name)
     token, user = secure.admin.create_token("monitor").token, secure.variables("member", "ada")

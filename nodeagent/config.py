@@ -2,14 +2,15 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from nodeagent.home import Home
 from nodeagent.model import net, tables
+from nodeagent.model.limits import Limits, Policy
 from nodeagent.model.options import read_layer
 from nodeagent.model.spec import validate_variables
 from nodeagent.model.tables import read_values, reads
@@ -71,6 +72,7 @@ class CoordinatorConfig:
     node_timeout: float = field(default=20.0, metadata=reads(tables.duration))
     env: Mapping[str, str] = field(default_factory=dict, metadata=reads(_env))
     defaults: Mapping[str, Any] = field(default_factory=dict, metadata=reads(_as_written))
+    limits: Policy = field(default_factory=Policy, metadata=reads(_as_written))
 
 
 @dataclass(frozen=True)
@@ -130,11 +132,21 @@ def load_config(path: Path | None = None) -> Config:
     file = read_values(_File, text, lambda key: f"{key} in {path}")
     coordinator = table(CoordinatorConfig, "coordinator")
     coordinator["defaults"] = read_layer(coordinator.get("defaults", {}), where("coordinator.defaults"))
+    coordinator["limits"] = _policy(coordinator.get("limits", {}), where)
     return Config(
         defaults=read_layer(file.get("defaults", {}), where("defaults")),
         coordinator=CoordinatorConfig(**coordinator),
         agent=AgentConfig(**table(AgentConfig, "agent")),
     )
+
+
+def _policy(table: object, where: Callable[[str], Callable[[str], str]]) -> Policy:
+    """`[coordinator.limits]` is for everyone, and `[coordinator.limits.NAME]` changes it for one user."""
+    users = {name: own for name, own in table.items() if isinstance(own, dict)} if isinstance(table, dict) else {}
+    common = {key: value for key, value in table.items() if key not in users} if isinstance(table, dict) else table
+    everyone = Limits(**read_values(Limits, common, where("coordinator.limits")))
+    changes = {name: read_values(Limits, own, where(f"coordinator.limits.{name}")) for name, own in users.items()}
+    return Policy(everyone, {name: replace(everyone, **own) for name, own in changes.items()})
 
 
 def _typed(text: str) -> Any:

@@ -23,6 +23,7 @@ class Attempt:
     finishing: bool = False  # A node's workers have exited within the job's `stall`, which is progress too.
     stalled: bool = False
     restored: bool = False  # It comes from a backup, so its nodes may know a later time limit than we do.
+    borrowed_from: str | None = None  # The job whose reserved GPUs it took, until that one can start.
     started_at: float | None = None
     ended_at: float | None = None
     reason: Reason | None = None  # Why it is stopping, or has ended.
@@ -43,6 +44,14 @@ class Attempt:
     def world_size(self) -> int:
         return sum(bundle.workers for bundle in self.bundles)
 
+    @cached_property
+    def gpu_count(self) -> int:
+        return len({uuid for bundle in self.bundles for uuid in bundle.gpu_uuids})
+
+    @property
+    def preempted(self) -> bool:
+        return self.reason is not None and self.reason.code == "preempted"
+
     @property
     def first(self) -> Report:
         return self.report_of(self.bundles[0].node)
@@ -59,7 +68,7 @@ class Attempt:
 
     @property
     def where(self) -> str:
-        gpus = counted(sum(len(bundle.gpus) for bundle in self.bundles), "simulated GPU" if self.simulated else "GPU")
+        gpus = counted(self.gpu_count, "simulated GPU" if self.simulated else "GPU")
         return f"on {', '.join(self.nodes) if len(self.nodes) <= 4 else f'{len(self.nodes)} nodes'} with {gpus}"
 
     def goal_for(self, node: str, ray: bool) -> Goal:

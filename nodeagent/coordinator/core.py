@@ -15,7 +15,7 @@ from nodeagent.coordinator.prefetch import Prefetches
 from nodeagent.coordinator.watch import Watch
 from nodeagent.model.attempt import Bundle, Goal, Order, Phase, Report
 from nodeagent.model.node import Desired
-from nodeagent.model.status import JobState
+from nodeagent.model.status import JobState, Reason
 from nodeagent.scheduler.placement import number
 from nodeagent.scheduler.queue import BEHIND, Start, schedule
 
@@ -89,7 +89,7 @@ class Core:
                 self._add(event)
             case e.CancelRequested(job_id, user):
                 with self._books.changing(self.jobs[job_id], now) as job:
-                    job.cancel(user, now)
+                    job.cancel(Reason("cancelled", f"cancelled by {user}"), now)
                 for node, stray in self.strays_of(job_id) if job.held else ():
                     with self._books.noting(node):
                         node.condemn(stray.attempt_id)

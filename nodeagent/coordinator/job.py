@@ -4,7 +4,7 @@ queued --> preparing --> running --> stopping --> succeeded, failed or cancelled
   ^ |          |                       ^  |
   | |          +-----------------------+  |
   | +--> cancelled, or failed in prefetch |
-  +---------------------------------------+   a retry; or nothing had run, and a node declined or fell silent
+  +---------------------------------------+   a retry; preemption; or nothing had run, and a node fell away
 """
 
 from collections.abc import Callable
@@ -17,8 +17,8 @@ from nodeagent.model.attempt import Goal, Phase, Report
 from nodeagent.model.spec import JobSpec
 from nodeagent.model.status import Failure, JobState, Reason
 from nodeagent.model.units import format_duration
-from nodeagent.scheduler.queue import BEHIND
 
+QUEUED = Reason("queued", "queued")  # The scheduler says more, when it is asked.
 EXIT_FAILED = 1  # Where no worker's own code says more.
 EXIT_CANCELLED = 143  # As if by SIGTERM, even for workers that caught it and exited with 0.
 
@@ -38,16 +38,18 @@ class Job:
     submitted_at: float
     ray_token: str = field(default="", repr=False)
     state: JobState = JobState.QUEUED
-    reason: Reason = BEHIND
+    reason: Reason = QUEUED
     attempt: Attempt | None = None
     outcome: JobState | None = None  # While stopping: the state that follows once every node is clean, retries aside.
     failure: Failure | None = None
     exit_code: int | None = None
     started_at: float | None = None
     ended_at: float | None = None
-    past: tuple[Attempt, ...] = ()  # Those that failed, and were retried.
+    past: tuple[Attempt, ...] = ()  # Those that failed and were retried, or were preempted.
     retry_at: float | None = None  # While it backs off.
     held: bool = False  # It comes from a backup, and may have run since.
+    awaits: tuple[str, ...] = ()  # The ids, among the spec's `after` and `after_any`, that have yet to end.
+    array_id: str | None = None
 
     @property
     def attempts(self) -> tuple[Attempt, ...]:
@@ -55,23 +57,29 @@ class Job:
 
     @property
     def may_start(self) -> bool:
-        return self.state is JobState.QUEUED and self.retry_at is None and not self.held
+        return self.state is JobState.QUEUED and self.retry_at is None and not self.held and not self.awaits
 
     def start(self, attempt: Attempt) -> None:
         self.attempt, self.state = attempt, JobState.PREPARING
         self.reason = Reason("preparing", f"preparing {attempt.where}")
 
-    def cancel(self, user: str, now: float) -> None:
+    def cancel(self, reason: Reason, now: float) -> None:
         may_run_again = self.outcome is JobState.FAILED and self._may_retry()
         if self.state.ended or not (self.outcome in (None, JobState.QUEUED) or may_run_again):
             return
         self.failure = None
-        self._stop(JobState.CANCELLED, Reason("cancelled", f"cancelled by {user}"))
+        self._stop(JobState.CANCELLED, reason)
         if self.attempt is None:
             self._end(now)
 
-    def update(self, time_limit: float | None, release: bool) -> None:
+    def preempt(self, reason: Reason) -> None:
+        if self.outcome is None:
+            self._stop(JobState.QUEUED, reason)
+
+    def update(self, time_limit: float | None, release: bool, priority: int | None = None) -> None:
         self.held &= not release
+        if priority is not None:
+            self.spec = replace(self.spec, priority=priority)
         if time_limit:
             self.spec = replace(self.spec, time_limit=time_limit)
             if self.attempt:
@@ -175,7 +183,8 @@ class Job:
     def _can_do_without_word(self) -> bool:
         """Whether the attempt may end although silent nodes could still be running it."""
         attempt = self._attempt
-        if not attempt.launched or self.outcome is not JobState.FAILED or not self._may_retry():
+        runs_again = self.outcome is JobState.QUEUED or (self.outcome is JobState.FAILED and self._may_retry())
+        if not attempt.launched or not runs_again:
             return True
         return self.spec.lease is None and any(map(attempt.has_ended_on, attempt.nodes))
 
@@ -217,7 +226,9 @@ class Job:
         elif self.outcome is not JobState.QUEUED:
             self._end(now)
             return
-        self.state, self.reason = JobState.QUEUED, BEHIND
+        elif attempt.launched:
+            self.past = (*self.past, attempt)
+        self.state, self.reason = JobState.QUEUED, QUEUED
         self.attempt = self.outcome = self.failure = None
 
     def _end(self, now: float) -> None:

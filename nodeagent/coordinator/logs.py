@@ -24,11 +24,14 @@ async def read_logs(
     name: str,
     *,
     number: int | None = None,
+    group: str | None = None,
     rank: int | None = None,
     follow: bool = False,
     resume: Sequence[LogChunk] = (),
 ) -> AsyncGenerator[LogChunk]:
     job = fleet.job(name)
+    if group not in (None, job.spec.group.name):
+        raise NotFoundError(f"job {job.id} has no group {group!r}", hint=f"--group {job.spec.group.name}")
     attempt = await _once_running(fleet, job, number or len(job.attempts) or 1) if follow else attempt_of(job, number)
     if attempt is None:
         return

@@ -42,7 +42,9 @@ async def run(config: CoordinatorConfig, state: StateDir, ready_fd: int | None, 
     async with AsyncExitStack() as stack:
         store = stack.enter_context(closing(Store(state.path / DATABASE)))
         snapshots = Snapshots(state.path / "snapshots", config.max_snapshot_size)
-        settings = FleetSettings(config.env, config.output_root, config.node_timeout, config.max_jobs_per_user)
+        settings = FleetSettings(
+            config.env, config.output_root, config.node_timeout, config.max_jobs_per_user, config.limits
+        )
         fleet = Fleet(store, snapshots, settings, config.min_free_disk, lifetime.crash)
         stack.callback(fleet.stop)
         stack.callback(lifetime.spawn(keep_house(fleet, config)).cancel)

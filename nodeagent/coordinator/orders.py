@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from nodeagent.coordinator.job import Job
 from nodeagent.coordinator.node import Node
 from nodeagent.model.attempt import Goal, Launch, Order, Phase
+from nodeagent.model.limits import Policy
 from nodeagent.model.spec import JobSpec
 
 _RENEWALS_PER_LEASE = 5
@@ -20,6 +21,7 @@ class FleetSettings:
     output_root: str | None = None
     node_timeout: float = 20.0
     max_jobs_per_user: int = 10_000
+    policy: Policy = field(default_factory=Policy)
 
 
 def order_for(job: Job, node: Node, settings: FleetSettings, secrets: Mapping[str, str]) -> Order:

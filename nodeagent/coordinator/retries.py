@@ -28,7 +28,7 @@ def explains(later: Failure, first: Failure) -> bool:
 def backoff(spec: JobSpec, past: Sequence[Attempt], failure: Failure) -> float | None:
     """The seconds until the next attempt, or None if there is to be none. The first after a fault does not wait."""
     fault = is_fault(failure)
-    used = sum(is_fault(attempt.failure) == fault for attempt in past)
+    used = sum(is_fault(attempt.failure) == fault for attempt in past if not attempt.preempted)
     if failure.code == _FINAL or used >= (spec.fault_retries if fault else spec.retries):
         return None
     return min(2.0**used - fault, MAX_BACKOFF)

@@ -15,7 +15,7 @@ from nodeagent.coordinator.job import Job
 from nodeagent.coordinator.keyring import Keyring
 from nodeagent.coordinator.node import Node
 from nodeagent.coordinator.prefetching import prefetch_venvs
-from nodeagent.errors import NotFoundError, RefusedError
+from nodeagent.errors import RefusedError
 from nodeagent.model.net import join_address
 from nodeagent.model.spec import JobSpec
 from nodeagent.model.status import JobState, JobStatus, LogChunk
@@ -85,11 +85,11 @@ class CoordinatorService(CredentialService, CoordinatorServicer):
 
     async def ReadLogs(self, request: pb.ReadLogsRequest, context: Context) -> AsyncIterator[job_pb2.LogChunk]:
         job = self._own(request.job)
-        if request.HasField("group") and request.group != job.spec.group.name:
-            raise NotFoundError(f"job {job.id} has no group {request.group!r}", hint=f"--group {job.spec.group.name}")
-        rank, number = _optional(request, "rank"), _optional(request, "attempt")
+        group, rank, number = (_optional(request, name) for name in ("group", "rank", "attempt"))
         resume = [from_wire(LogChunk, position) for position in request.resume]
-        chunks = logs.read_logs(self._fleet, job.id, number=number, rank=rank, follow=request.follow, resume=resume)
+        chunks = logs.read_logs(
+            self._fleet, job.id, number=number, group=group, rank=rank, follow=request.follow, resume=resume
+        )
         async with aclosing(chunks):
             async for chunk in chunks:
                 yield to_wire(job_pb2.LogChunk, chunk)

@@ -3,11 +3,11 @@
 import time
 from dataclasses import replace
 
+from nodeagent.coordinator import ranks
 from nodeagent.coordinator.attempt import Attempt
 from nodeagent.coordinator.core import Core
 from nodeagent.coordinator.job import Job
-from nodeagent.model.attempt import WorkerReport
-from nodeagent.model.status import AttemptStatus, Failure, JobNode, JobState, JobStatus, Reason, WorkerStatus
+from nodeagent.model.status import AttemptStatus, Failure, JobNode, JobState, JobStatus, Reason
 
 
 def summary(job: Job, core: Core) -> JobStatus:
@@ -26,7 +26,7 @@ def summary(job: Job, core: Core) -> JobStatus:
         ended_at=job.ended_at,
         exit_code=job.exit_code,
         attempt=len(job.attempts) or None,
-        gpu_count=sum(len(bundle.gpus) for bundle in attempt.bundles) if attempt else asked,
+        gpu_count=attempt.gpu_count if attempt else asked,
         simulated=attempt is not None and attempt.simulated,
         git_commit=job.spec.code.git_commit,
         git_dirty=job.spec.code.git_dirty,
@@ -41,7 +41,7 @@ def detail(job: Job, core: Core) -> JobStatus:
         return status
     silent = set(_silent(job, core))
     nodes = tuple(_node(attempt, name, name in silent) for name in attempt.nodes)
-    return replace(status, workers=_workers(attempt, job.spec.group.name), nodes=nodes)
+    return replace(status, workers=ranks.workers(job.spec, attempt), nodes=nodes)
 
 
 def for_others(status: JobStatus) -> JobStatus:
@@ -102,20 +102,11 @@ def _attempt(job: Job, attempt: Attempt) -> AttemptStatus:
     )
 
 
-def _workers(attempt: Attempt, group: str) -> tuple[WorkerStatus, ...]:
-    seen = {worker.rank: worker for report in attempt.reports.values() for worker in report.workers}
-    return tuple(
-        WorkerStatus(group, worker.rank, bundle.node, bundle.gpus, worker.pid, worker.exit_code)
-        for bundle in attempt.bundles
-        for worker in (seen.get(rank) or WorkerReport(rank) for rank in bundle.ranks)
-    )
-
-
 def _node(attempt: Attempt, name: str, unreachable: bool) -> JobNode:
     report = attempt.report_of(name)
     return JobNode(
         name=name,
-        gpus=tuple(index for bundle in attempt.nodes[name] for index in bundle.gpus),
+        gpus=tuple(sorted({index for bundle in attempt.nodes[name] for index in bundle.gpus})),
         progress=report.progress,
         venv_built=report.venv_built,
         output_dir=report.output_dir,

@@ -42,6 +42,7 @@ class Bundle:
     memory_bytes: int
     first_rank: int
     workers: int  # Under Ray, 1 for the driver's bundle and 0 for the others.
+    group: int = 0  # Its place among the spec's. `index` and `first_rank` run on from one group to the next.
 
     @property
     def ranks(self) -> range:

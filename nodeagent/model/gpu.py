@@ -14,6 +14,10 @@ class Gpu:
     pci_bus_id: str = ""
     numa_node: int | None = None  # The nearest node with CPUs.
     unusable: str | None = None  # Why it cannot be handed out whole (MIG mode, say), as a sentence.
+    nvlinks: tuple[int, ...] = ()  # How many lead to each of the host's GPUs, by index. Empty where that is unknown.
+    pcie_distances: tuple[int, ...] = ()  # Likewise, in NVML's levels: 10 is one switch, and 50 another socket.
+    cpus: str = ""  # Those near it, as Linux lists them: "0-55,112-167".
+    nvlink_domain: str | None = None  # The same on all hosts whose GPUs reach each other by NVLink.
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,10 @@ MAX_VENVS = 32
 MAX_GRACE = 86_400
 MAX_SECONDS = 366 * 86_400  # For a time limit, a lease or a stall.
 MAX_RETRIES = 100
+MAX_GROUPS = 16
+MAX_PRIORITY = 1000  # And as far below 0.
+MAX_ARRAY = 10_000
+MAX_NAMED = 1024  # Nodes or labels in a filter, and jobs to wait for.
 WARNING_SIGNALS = ("HUP", "INT", "QUIT", "USR1", "USR2", "ALRM", "TERM", "URG", "XCPU", "WINCH")
 MAX_STRING_BYTES = 128 * 1024 - 1  # Linux's own limit on one argument or variable.
 MAX_TEXT_BYTES = 1024 * 1024  # The command, the variables and the set-up script together,
@@ -37,6 +41,11 @@ class Shape:
     workers: int | None = None  # Processes per bundle. None is one per GPU.
     millicpus: int | None = None  # None, here and below, is the node's share for the bundle's GPUs.
     memory_bytes: int | None = None
+    gpu_model: str | None = None  # Words of the model's name, such as "a100 80gb". Commas separate alternatives.
+    gpu_memory_bytes: int | None = None  # The least for each GPU.
+    node_labels: tuple[str, ...] = ()  # Each NAME=VALUE that a node must have.
+    only_nodes: tuple[str, ...] = ()  # Names or glob patterns, like the next.
+    excluded_nodes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,9 @@ class GroupSpec:
     shape: Shape
     venv: VenvSpec = field(default_factory=VenvSpec)
     name: str = "main"
+    env: Mapping[str, str] = field(default_factory=dict)  # On top of the job's.
+    service: bool = False  # It is stopped once the groups that are not services have finished.
+    colocate: str | None = None  # The group whose bundles are divided among this one's, which holds nothing itself.
 
 
 @dataclass(frozen=True)
@@ -80,6 +92,12 @@ class WarningSignal:
 
 
 @dataclass(frozen=True)
+class Array:
+    size: int
+    max_running: int | None = None
+
+
+@dataclass(frozen=True)
 class JobSpec:
     name: str
     groups: tuple[GroupSpec, ...]
@@ -97,6 +115,12 @@ class JobSpec:
     fault_retries: int = 0  # and after those of a node or a GPU.
     lease: float | None = None  # Seconds without the coordinator after which an attempt stops by itself.
     stall: float | None = None  # Seconds without progress after which an attempt is stopped.
+    priority: int = 0
+    preemptible: bool = False
+    after: tuple[str, ...] = ()  # Jobs or arrays that must succeed first,
+    after_any: tuple[str, ...] = ()  # and those that must only end.
+    array: Array | None = None
+    venv_digest: str = ""  # Equal for jobs that most likely have the same venvs. It only guides placement.
 
     @property
     def group(self) -> GroupSpec:
@@ -104,7 +128,7 @@ class JobSpec:
 
     @property
     def venvs(self) -> tuple[VenvSpec, ...]:
-        return (self.group.venv, *self.group_venvs)
+        return (*(group.venv for group in self.groups), *self.group_venvs)
 
     @property
     def outside_head(self) -> str | None:
@@ -113,7 +137,7 @@ class JobSpec:
 
 def validate(spec: JobSpec, secrets: Mapping[str, str]) -> None:
     """Refuses what no fleet could run. The coordinator trusts no client to have done so."""
-    _require(len(spec.groups) == 1, f"a job has one worker group, not {len(spec.groups)}")
+    _require(1 <= len(spec.groups) <= MAX_GROUPS, f"a job has 1 to {MAX_GROUPS} worker groups, not {len(spec.groups)}")
     _require(
         0 < len(spec.name) <= 128 and spec.name.isprintable() and ":" not in spec.name,
         f"{spec.name[:140]!r} cannot name a job: a name is 1 to 128 printable characters, with no colon",
@@ -121,14 +145,15 @@ def validate(spec: JobSpec, secrets: Mapping[str, str]) -> None:
     _require(0 <= spec.grace <= MAX_GRACE, f"the grace period must be between 0s and 1d, not {spec.grace:g}s")
     _require(len(spec.venvs) <= MAX_VENVS, f"a job has at most {MAX_VENVS} venvs, not {len(spec.venvs)}")
     if spec.cluster is None:
-        _require(spec.group.command and spec.group.command[0], "there is no command to run")
+        _require(all(group.command and group.command[0] for group in spec.groups), "there is no command to run")
     else:
         _require(spec.ray and not spec.group.command, "a lasting cluster is a Ray job with no command")
     if (head := spec.outside_head) is not None:
         found = re.fullmatch(r"(?:[\w.-]{1,253}|\[[0-9a-fA-F:.]+\]):(\d{1,5})", head, re.ASCII)
         _require(found and 0 < int(found[1]) < 65536, f"--address must be a Ray head's HOST:PORT, not {head[:80]!r}")
-    _validate_shape(spec.group.shape)
+    _validate_groups(spec)
     _validate_life(spec)
+    _validate_turn(spec)
     _validate_paths(spec)
     _validate_text(spec, secrets)
 
@@ -146,8 +171,34 @@ def validate_seconds(seconds: float | None, flag: str) -> None:
     )
 
 
+def validate_priority(priority: int) -> None:
+    _require(abs(priority) <= MAX_PRIORITY, f"a priority is from -{MAX_PRIORITY} to {MAX_PRIORITY}, not {priority}")
+
+
 def is_digest(text: str) -> bool:
     return bool(re.fullmatch("[0-9a-f]{64}", text))
+
+
+def _validate_groups(spec: JobSpec) -> None:
+    hosts = [group.name for group in spec.groups if group.colocate is None]
+    for group in spec.groups:
+        _validate_shape(group.shape)
+        message = f"the group {group.name[:80]} can only be colocated with one that has bundles of its own"
+        _require(group.colocate in (None, *hosts), f"{message}, not with {group.colocate!r:.80}")
+    _require(not all(group.service for group in spec.groups), "a job needs a worker group that is not a service")
+    if len(spec.groups) == 1:
+        return
+    _require(not spec.ray, "a Ray job has one worker group; its driver starts others with nodeagent.WorkerGroup")
+    for group in spec.groups:
+        message = "a name is up to 32 small letters, digits, - and _, and starts with a letter"
+        _require(
+            re.fullmatch(r"[a-z][a-z0-9_-]{0,31}", group.name), f"{group.name!r:.80} cannot name a group: {message}"
+        )
+    names = {group.name.replace("-", "_") for group in spec.groups}
+    _require(len(names) == len(spec.groups), "two worker groups have the same name, or differ only in - and _")
+    _require(
+        sum(group.shape.bundles for group in spec.groups) <= MAX_BUNDLES, f"a job has at most {MAX_BUNDLES} bundles"
+    )
 
 
 def _validate_shape(shape: Shape) -> None:
@@ -162,6 +213,23 @@ def _validate_shape(shape: Shape) -> None:
     _require(workers <= MAX_WORKERS, f"a job has at most {MAX_WORKERS} workers, not {workers}")
     _require(shape.millicpus is None or shape.millicpus > 0, "a bundle needs more than 0 CPUs")
     _require(shape.memory_bytes is None or shape.memory_bytes > 0, "a bundle needs more than 0 bytes of memory")
+    wants_a_kind = shape.gpu_model is not None or shape.gpu_memory_bytes is not None
+    _require(shape.gpus != 0 or not wants_a_kind, "--gpu-model and --gpu-memory have no meaning without GPUs")
+    _require(all("=" in label for label in shape.node_labels), "--node-label must be NAME=VALUE")
+    filters = (shape.gpu_model or "", *shape.node_labels, *shape.only_nodes, *shape.excluded_nodes)
+    _require(
+        len(filters) <= MAX_NAMED + 1 and all(len(each) <= 320 and each.isprintable() for each in filters),
+        f"a group names at most {MAX_NAMED} nodes and labels, each in at most 320 printable characters",
+    )
+
+
+def _validate_turn(spec: JobSpec) -> None:
+    validate_priority(spec.priority)
+    _require(len(spec.after + spec.after_any) <= MAX_NAMED, f"a job waits for at most {MAX_NAMED} others")
+    if array := spec.array:
+        _require(1 <= array.size <= MAX_ARRAY, f"an array has 1 to {MAX_ARRAY} jobs, not {array.size}")
+        _require(array.max_running is None or array.max_running > 0, "--max-running must be above 0")
+        _require(spec.cluster is None, "a lasting cluster cannot be an array")
 
 
 def _validate_life(spec: JobSpec) -> None:
@@ -193,11 +261,16 @@ def _validate_paths(spec: JobSpec) -> None:
 
 
 def _validate_text(spec: JobSpec, secrets: Mapping[str, str]) -> None:
-    command = spec.group.command
+    command = [argument for group in spec.groups for argument in group.command]
     for argument in command:
         _validate_string(argument, "an argument")
     texts = [*command, spec.setup.text if spec.setup else ""]
-    for variables in (spec.env, secrets, *(venv.build_env for venv in spec.venvs)):
+    for variables in (
+        spec.env,
+        secrets,
+        *(group.env for group in spec.groups),
+        *(venv.build_env for venv in spec.venvs),
+    ):
         validate_variables(variables)
         texts += [*variables, *variables.values()]
     _require(
@@ -205,7 +278,7 @@ def _validate_text(spec: JobSpec, secrets: Mapping[str, str]) -> None:
         "the command, variables and set-up script together are over the limit of 1 MiB",
     )
     venvs = [replace(venv, build_env={}) for venv in spec.venvs]
-    rest = (spec.code, spec.output, spec.setup and spec.setup.path, spec.group.name, venvs)
+    rest = (spec.code, spec.output, spec.setup and spec.setup.path, spec.group.name, spec.venv_digest, venvs)
     _require(len(repr(rest)) <= MAX_OTHER_BYTES, "the job's paths, names and extras are over the limit of 64 KiB")
 
 

@@ -113,6 +113,21 @@ class JobStatus:
     nodes: tuple[JobNode, ...] = ()
     attempts: tuple[AttemptStatus, ...] = ()
     time_limit: float | None = None  # In seconds.
+    priority: int = 0
+    preemptible: bool = False
+    position: int | None = None  # While it is in line: its place, from 1,
+    latest_start: float | None = None  # and the latest that it starts, where time limits tell.
+    array_id: str | None = None  # An array as a whole has its own id here, and no index.
+    array_index: int | None = None
+    array_size: int | None = None
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What would become of a job that was submitted now."""
+
+    reason: str
+    nodes: tuple[JobNode, ...] = ()  # Where it would start at once. Empty if it would wait.
 
 
 @dataclass(frozen=True)

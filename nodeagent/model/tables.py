@@ -64,7 +64,7 @@ def switch(value: Any) -> bool:
 
 def whole_number(least: int, most: int) -> Reader:
     def read(value: Any) -> int:
-        if not str(value).strip().isdecimal() or not least <= int(value) <= most:
+        if not str(value).strip().removeprefix("-").isdecimal() or not least <= int(value) <= most:
             raise ValueError(f"a whole number from {least} to {most}")
         return int(value)
 

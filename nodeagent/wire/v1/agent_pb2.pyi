@@ -85,6 +85,10 @@ class Gpu(_message.Message):
     PCI_BUS_ID_FIELD_NUMBER: _builtins.int
     NUMA_NODE_FIELD_NUMBER: _builtins.int
     UNUSABLE_FIELD_NUMBER: _builtins.int
+    NVLINKS_FIELD_NUMBER: _builtins.int
+    PCIE_DISTANCES_FIELD_NUMBER: _builtins.int
+    CPUS_FIELD_NUMBER: _builtins.int
+    NVLINK_DOMAIN_FIELD_NUMBER: _builtins.int
     uuid: _builtins.str
     index: _builtins.int
     """In PCI bus order over the whole host: the number for CUDA_VISIBLE_DEVICES."""
@@ -95,6 +99,18 @@ class Gpu(_message.Message):
     """The nearest node with CPUs."""
     unusable: _builtins.str
     """Why it cannot be handed out whole (MIG mode, say)."""
+    cpus: _builtins.str
+    """Those near it, as Linux lists them: "0-55,112-167"."""
+    nvlink_domain: _builtins.str
+    """The same on all hosts whose GPUs reach each other by NVLink."""
+    @_builtins.property
+    def nvlinks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """How many lead to each of the host's GPUs, by index. Empty where that is unknown."""
+
+    @_builtins.property
+    def pcie_distances(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Likewise, in NVML's levels: 10 is one switch, and 50 another socket."""
+
     def __init__(
         self,
         *,
@@ -105,17 +121,25 @@ class Gpu(_message.Message):
         pci_bus_id: _builtins.str = ...,
         numa_node: _builtins.int | None = ...,
         unusable: _builtins.str | None = ...,
+        nvlinks: _abc.Iterable[_builtins.int] | None = ...,
+        pcie_distances: _abc.Iterable[_builtins.int] | None = ...,
+        cpus: _builtins.str = ...,
+        nvlink_domain: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node", "_unusable", b"_unusable", "numa_node", b"numa_node", "unusable", b"unusable"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node", "_nvlink_domain", b"_nvlink_domain", "_unusable", b"_unusable", "numa_node", b"numa_node", "nvlink_domain", b"nvlink_domain", "unusable", b"unusable"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node", "_unusable", b"_unusable", "index", b"index", "memory_bytes", b"memory_bytes", "model", b"model", "numa_node", b"numa_node", "pci_bus_id", b"pci_bus_id", "unusable", b"unusable", "uuid", b"uuid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node", "_nvlink_domain", b"_nvlink_domain", "_unusable", b"_unusable", "cpus", b"cpus", "index", b"index", "memory_bytes", b"memory_bytes", "model", b"model", "numa_node", b"numa_node", "nvlink_domain", b"nvlink_domain", "nvlinks", b"nvlinks", "pci_bus_id", b"pci_bus_id", "pcie_distances", b"pcie_distances", "unusable", b"unusable", "uuid", b"uuid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__numa_node: _TypeAlias = _typing.Literal["numa_node"]  # noqa: Y015
     _WhichOneofArgType__numa_node: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node"]  # noqa: Y015
+    _WhichOneofReturnType__nvlink_domain: _TypeAlias = _typing.Literal["nvlink_domain"]  # noqa: Y015
+    _WhichOneofArgType__nvlink_domain: _TypeAlias = _typing.Literal["_nvlink_domain", b"_nvlink_domain"]  # noqa: Y015
     _WhichOneofReturnType__unusable: _TypeAlias = _typing.Literal["unusable"]  # noqa: Y015
     _WhichOneofArgType__unusable: _TypeAlias = _typing.Literal["_unusable", b"_unusable"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__numa_node) -> _WhichOneofReturnType__numa_node | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__nvlink_domain) -> _WhichOneofReturnType__nvlink_domain | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__unusable) -> _WhichOneofReturnType__unusable | None: ...
 

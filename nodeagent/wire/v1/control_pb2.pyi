@@ -283,6 +283,7 @@ class Bundle(_message.Message):
     MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     FIRST_RANK_FIELD_NUMBER: _builtins.int
     WORKERS_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     node: _builtins.str
     millicpus: _builtins.int
@@ -290,6 +291,8 @@ class Bundle(_message.Message):
     first_rank: _builtins.int
     workers: _builtins.int
     """Under Ray, 1 for the driver's bundle and 0 for the others."""
+    group: _builtins.int
+    """Its place among the spec's. `index` and `first_rank` run on from one group to the next."""
     @_builtins.property
     def gpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Ascending indexes, and their UUIDs in the same order."""
@@ -307,10 +310,11 @@ class Bundle(_message.Message):
         memory_bytes: _builtins.int = ...,
         first_rank: _builtins.int = ...,
         workers: _builtins.int = ...,
+        group: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_rank", b"first_rank", "gpu_uuids", b"gpu_uuids", "gpus", b"gpus", "index", b"index", "memory_bytes", b"memory_bytes", "millicpus", b"millicpus", "node", b"node", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_rank", b"first_rank", "gpu_uuids", b"gpu_uuids", "gpus", b"gpus", "group", b"group", "index", b"index", "memory_bytes", b"memory_bytes", "millicpus", b"millicpus", "node", b"node", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

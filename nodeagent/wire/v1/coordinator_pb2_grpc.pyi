@@ -6,6 +6,7 @@ What users call. Calls carry "authorization: Bearer TOKEN".
 A refusal is INVALID_ARGUMENT or NOT_FOUND. Its details are a sentence, then perhaps "\\n  try: " and a hint.
 Wherever a `job` is asked for, it is an id or a name. A name means the latest job that has it, and the
 caller's own before another's. PERMISSION_DENIED means that the call is for admins, or the job is another user's.
+GetJob, WatchJob, CancelJob and UpdateJob also take an array, which SubmitJob gives the status of as a whole.
 """
 
 from collections import abc as _abc

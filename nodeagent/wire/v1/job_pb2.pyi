@@ -114,6 +114,11 @@ class Shape(_message.Message):
     WORKERS_FIELD_NUMBER: _builtins.int
     MILLICPUS_FIELD_NUMBER: _builtins.int
     MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    GPU_MODEL_FIELD_NUMBER: _builtins.int
+    GPU_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    NODE_LABELS_FIELD_NUMBER: _builtins.int
+    ONLY_NODES_FIELD_NUMBER: _builtins.int
+    EXCLUDED_NODES_FIELD_NUMBER: _builtins.int
     bundles: _builtins.int
     spread: _builtins.bool
     """Each bundle on a node of its own. Otherwise they are packed onto few nodes."""
@@ -124,6 +129,20 @@ class Shape(_message.Message):
     millicpus: _builtins.int
     """Unset, here and below, is the node's share for the bundle's GPUs."""
     memory_bytes: _builtins.int
+    gpu_model: _builtins.str
+    """Words of the model's name, such as "a100 80gb". Commas separate alternatives."""
+    gpu_memory_bytes: _builtins.int
+    """The least for each GPU."""
+    @_builtins.property
+    def node_labels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Each NAME=VALUE that a node must have."""
+
+    @_builtins.property
+    def only_nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Names or glob patterns, like the next."""
+
+    @_builtins.property
+    def excluded_nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -133,11 +152,20 @@ class Shape(_message.Message):
         workers: _builtins.int | None = ...,
         millicpus: _builtins.int | None = ...,
         memory_bytes: _builtins.int | None = ...,
+        gpu_model: _builtins.str | None = ...,
+        gpu_memory_bytes: _builtins.int | None = ...,
+        node_labels: _abc.Iterable[_builtins.str] | None = ...,
+        only_nodes: _abc.Iterable[_builtins.str] | None = ...,
+        excluded_nodes: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_gpus", b"_gpus", "_memory_bytes", b"_memory_bytes", "_millicpus", b"_millicpus", "_workers", b"_workers", "gpus", b"gpus", "memory_bytes", b"memory_bytes", "millicpus", b"millicpus", "workers", b"workers"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_gpu_memory_bytes", b"_gpu_memory_bytes", "_gpu_model", b"_gpu_model", "_gpus", b"_gpus", "_memory_bytes", b"_memory_bytes", "_millicpus", b"_millicpus", "_workers", b"_workers", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_model", b"gpu_model", "gpus", b"gpus", "memory_bytes", b"memory_bytes", "millicpus", b"millicpus", "workers", b"workers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gpus", b"_gpus", "_memory_bytes", b"_memory_bytes", "_millicpus", b"_millicpus", "_workers", b"_workers", "bundles", b"bundles", "gpus", b"gpus", "memory_bytes", b"memory_bytes", "millicpus", b"millicpus", "spread", b"spread", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gpu_memory_bytes", b"_gpu_memory_bytes", "_gpu_model", b"_gpu_model", "_gpus", b"_gpus", "_memory_bytes", b"_memory_bytes", "_millicpus", b"_millicpus", "_workers", b"_workers", "bundles", b"bundles", "excluded_nodes", b"excluded_nodes", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_model", b"gpu_model", "gpus", b"gpus", "memory_bytes", b"memory_bytes", "millicpus", b"millicpus", "node_labels", b"node_labels", "only_nodes", b"only_nodes", "spread", b"spread", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__gpu_memory_bytes: _TypeAlias = _typing.Literal["gpu_memory_bytes"]  # noqa: Y015
+    _WhichOneofArgType__gpu_memory_bytes: _TypeAlias = _typing.Literal["_gpu_memory_bytes", b"_gpu_memory_bytes"]  # noqa: Y015
+    _WhichOneofReturnType__gpu_model: _TypeAlias = _typing.Literal["gpu_model"]  # noqa: Y015
+    _WhichOneofArgType__gpu_model: _TypeAlias = _typing.Literal["_gpu_model", b"_gpu_model"]  # noqa: Y015
     _WhichOneofReturnType__gpus: _TypeAlias = _typing.Literal["gpus"]  # noqa: Y015
     _WhichOneofArgType__gpus: _TypeAlias = _typing.Literal["_gpus", b"_gpus"]  # noqa: Y015
     _WhichOneofReturnType__memory_bytes: _TypeAlias = _typing.Literal["memory_bytes"]  # noqa: Y015
@@ -146,6 +174,10 @@ class Shape(_message.Message):
     _WhichOneofArgType__millicpus: _TypeAlias = _typing.Literal["_millicpus", b"_millicpus"]  # noqa: Y015
     _WhichOneofReturnType__workers: _TypeAlias = _typing.Literal["workers"]  # noqa: Y015
     _WhichOneofArgType__workers: _TypeAlias = _typing.Literal["_workers", b"_workers"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__gpu_memory_bytes) -> _WhichOneofReturnType__gpu_memory_bytes | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__gpu_model) -> _WhichOneofReturnType__gpu_model | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__gpus) -> _WhichOneofReturnType__gpus | None: ...
     @_typing.overload
@@ -243,17 +275,48 @@ class GroupSpec(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class EnvEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.bytes = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     COMMAND_FIELD_NUMBER: _builtins.int
     SHAPE_FIELD_NUMBER: _builtins.int
     VENV_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
+    ENV_FIELD_NUMBER: _builtins.int
+    SERVICE_FIELD_NUMBER: _builtins.int
+    COLOCATE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
+    service: _builtins.bool
+    """It is stopped once the groups that are not services have finished."""
+    colocate: _builtins.str
+    """The group whose bundles are divided among this one's, which holds nothing itself."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     @_builtins.property
     def shape(self) -> Global___Shape: ...
     @_builtins.property
     def venv(self) -> Global___VenvSpec: ...
+    @_builtins.property
+    def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]:
+        """On top of the job's."""
+
     def __init__(
         self,
         *,
@@ -261,12 +324,17 @@ class GroupSpec(_message.Message):
         shape: Global___Shape | None = ...,
         venv: Global___VenvSpec | None = ...,
         name: _builtins.str = ...,
+        env: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
+        service: _builtins.bool = ...,
+        colocate: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["shape", b"shape", "venv", b"venv"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_colocate", b"_colocate", "colocate", b"colocate", "shape", b"shape", "venv", b"venv"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "name", b"name", "shape", b"shape", "venv", b"venv"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_colocate", b"_colocate", "colocate", b"colocate", "command", b"command", "env", b"env", "name", b"name", "service", b"service", "shape", b"shape", "venv", b"venv"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__colocate: _TypeAlias = _typing.Literal["colocate"]  # noqa: Y015
+    _WhichOneofArgType__colocate: _TypeAlias = _typing.Literal["_colocate", b"_colocate"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__colocate) -> _WhichOneofReturnType__colocate | None: ...
 
 Global___GroupSpec: _TypeAlias = GroupSpec  # noqa: Y015
 
@@ -394,6 +462,32 @@ class WarningSignal(_message.Message):
 Global___WarningSignal: _TypeAlias = WarningSignal  # noqa: Y015
 
 @_typing.final
+class Array(_message.Message):
+    """Makes `size` jobs of one spec. Their ids are the array's, "_" and an index from 0."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SIZE_FIELD_NUMBER: _builtins.int
+    MAX_RUNNING_FIELD_NUMBER: _builtins.int
+    size: _builtins.int
+    max_running: _builtins.int
+    def __init__(
+        self,
+        *,
+        size: _builtins.int = ...,
+        max_running: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_running", b"_max_running", "max_running", b"max_running"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_running", b"_max_running", "max_running", b"max_running", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__max_running: _TypeAlias = _typing.Literal["max_running"]  # noqa: Y015
+    _WhichOneofArgType__max_running: _TypeAlias = _typing.Literal["_max_running", b"_max_running"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_running) -> _WhichOneofReturnType__max_running | None: ...
+
+Global___Array: _TypeAlias = Array  # noqa: Y015
+
+@_typing.final
 class JobSpec(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -433,6 +527,12 @@ class JobSpec(_message.Message):
     FAULT_RETRIES_FIELD_NUMBER: _builtins.int
     LEASE_FIELD_NUMBER: _builtins.int
     STALL_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    PREEMPTIBLE_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
+    AFTER_ANY_FIELD_NUMBER: _builtins.int
+    ARRAY_FIELD_NUMBER: _builtins.int
+    VENV_DIGEST_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     ray: _builtins.bool
     """Run the command once, as the driver of a private Ray cluster made of the bundles."""
@@ -449,9 +549,13 @@ class JobSpec(_message.Message):
     """Seconds without the coordinator after which an attempt stops by itself."""
     stall: _builtins.float
     """Seconds without progress after which an attempt is stopped."""
+    priority: _builtins.int
+    preemptible: _builtins.bool
+    venv_digest: _builtins.str
+    """Equal for jobs that most likely have the same venvs. It only guides placement."""
     @_builtins.property
     def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___GroupSpec]:
-        """Exactly one."""
+        """A Ray job has one."""
 
     @_builtins.property
     def code(self) -> Global___Code: ...
@@ -467,6 +571,14 @@ class JobSpec(_message.Message):
     def cluster(self) -> Global___LastingCluster: ...
     @_builtins.property
     def warning(self) -> Global___WarningSignal: ...
+    @_builtins.property
+    def after(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Jobs or arrays that must succeed first, and those that must only end."""
+
+    @_builtins.property
+    def after_any(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def array(self) -> Global___Array: ...
     def __init__(
         self,
         *,
@@ -486,10 +598,16 @@ class JobSpec(_message.Message):
         fault_retries: _builtins.int = ...,
         lease: _builtins.float | None = ...,
         stall: _builtins.float | None = ...,
+        priority: _builtins.int = ...,
+        preemptible: _builtins.bool = ...,
+        after: _abc.Iterable[_builtins.str] | None = ...,
+        after_any: _abc.Iterable[_builtins.str] | None = ...,
+        array: Global___Array | None = ...,
+        venv_digest: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_lease", b"_lease", "_output", b"_output", "_stall", b"_stall", "_time_limit", b"_time_limit", "cluster", b"cluster", "code", b"code", "lease", b"lease", "output", b"output", "setup", b"setup", "stall", b"stall", "time_limit", b"time_limit", "warning", b"warning"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_lease", b"_lease", "_output", b"_output", "_stall", b"_stall", "_time_limit", b"_time_limit", "array", b"array", "cluster", b"cluster", "code", b"code", "lease", b"lease", "output", b"output", "setup", b"setup", "stall", b"stall", "time_limit", b"time_limit", "warning", b"warning"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lease", b"_lease", "_output", b"_output", "_stall", b"_stall", "_time_limit", b"_time_limit", "cluster", b"cluster", "code", b"code", "env", b"env", "fault_retries", b"fault_retries", "grace", b"grace", "group_venvs", b"group_venvs", "groups", b"groups", "lease", b"lease", "name", b"name", "output", b"output", "ray", b"ray", "retries", b"retries", "setup", b"setup", "stall", b"stall", "time_limit", b"time_limit", "warning", b"warning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lease", b"_lease", "_output", b"_output", "_stall", b"_stall", "_time_limit", b"_time_limit", "after", b"after", "after_any", b"after_any", "array", b"array", "cluster", b"cluster", "code", b"code", "env", b"env", "fault_retries", b"fault_retries", "grace", b"grace", "group_venvs", b"group_venvs", "groups", b"groups", "lease", b"lease", "name", b"name", "output", b"output", "preemptible", b"preemptible", "priority", b"priority", "ray", b"ray", "retries", b"retries", "setup", b"setup", "stall", b"stall", "time_limit", b"time_limit", "venv_digest", b"venv_digest", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__lease: _TypeAlias = _typing.Literal["lease"]  # noqa: Y015
     _WhichOneofArgType__lease: _TypeAlias = _typing.Literal["_lease", b"_lease"]  # noqa: Y015
@@ -749,6 +867,13 @@ class JobStatus(_message.Message):
     NODES_FIELD_NUMBER: _builtins.int
     ATTEMPTS_FIELD_NUMBER: _builtins.int
     TIME_LIMIT_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    PREEMPTIBLE_FIELD_NUMBER: _builtins.int
+    POSITION_FIELD_NUMBER: _builtins.int
+    LATEST_START_FIELD_NUMBER: _builtins.int
+    ARRAY_ID_FIELD_NUMBER: _builtins.int
+    ARRAY_INDEX_FIELD_NUMBER: _builtins.int
+    ARRAY_SIZE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     user: _builtins.str
@@ -769,6 +894,15 @@ class JobStatus(_message.Message):
     git_dirty: _builtins.bool
     time_limit: _builtins.float
     """In seconds."""
+    priority: _builtins.int
+    preemptible: _builtins.bool
+    position: _builtins.int
+    """While it is in line: its place, from 1, and the latest that it starts, where time limits tell."""
+    latest_start: _builtins.float
+    array_id: _builtins.str
+    """An array as a whole has its own id here, and no index."""
+    array_index: _builtins.int
+    array_size: _builtins.int
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     @_builtins.property
@@ -805,11 +939,24 @@ class JobStatus(_message.Message):
         nodes: _abc.Iterable[Global___JobNode] | None = ...,
         attempts: _abc.Iterable[Global___AttemptStatus] | None = ...,
         time_limit: _builtins.float | None = ...,
+        priority: _builtins.int = ...,
+        preemptible: _builtins.bool = ...,
+        position: _builtins.int | None = ...,
+        latest_start: _builtins.float | None = ...,
+        array_id: _builtins.str | None = ...,
+        array_index: _builtins.int | None = ...,
+        array_size: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_attempt", b"_attempt", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_git_commit", b"_git_commit", "_gpu_count", b"_gpu_count", "_started_at", b"_started_at", "_time_limit", b"_time_limit", "attempt", b"attempt", "ended_at", b"ended_at", "exit_code", b"exit_code", "failure", b"failure", "git_commit", b"git_commit", "gpu_count", b"gpu_count", "started_at", b"started_at", "time_limit", b"time_limit"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_array_id", b"_array_id", "_array_index", b"_array_index", "_array_size", b"_array_size", "_attempt", b"_attempt", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_git_commit", b"_git_commit", "_gpu_count", b"_gpu_count", "_latest_start", b"_latest_start", "_position", b"_position", "_started_at", b"_started_at", "_time_limit", b"_time_limit", "array_id", b"array_id", "array_index", b"array_index", "array_size", b"array_size", "attempt", b"attempt", "ended_at", b"ended_at", "exit_code", b"exit_code", "failure", b"failure", "git_commit", b"git_commit", "gpu_count", b"gpu_count", "latest_start", b"latest_start", "position", b"position", "started_at", b"started_at", "time_limit", b"time_limit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_attempt", b"_attempt", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_git_commit", b"_git_commit", "_gpu_count", b"_gpu_count", "_started_at", b"_started_at", "_time_limit", b"_time_limit", "attempt", b"attempt", "attempts", b"attempts", "command", b"command", "ended_at", b"ended_at", "exit_code", b"exit_code", "failure", b"failure", "git_commit", b"git_commit", "git_dirty", b"git_dirty", "gpu_count", b"gpu_count", "id", b"id", "name", b"name", "nodes", b"nodes", "reason", b"reason", "reason_code", b"reason_code", "simulated", b"simulated", "started_at", b"started_at", "state", b"state", "submitted_at", b"submitted_at", "time_limit", b"time_limit", "user", b"user", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_array_id", b"_array_id", "_array_index", b"_array_index", "_array_size", b"_array_size", "_attempt", b"_attempt", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_git_commit", b"_git_commit", "_gpu_count", b"_gpu_count", "_latest_start", b"_latest_start", "_position", b"_position", "_started_at", b"_started_at", "_time_limit", b"_time_limit", "array_id", b"array_id", "array_index", b"array_index", "array_size", b"array_size", "attempt", b"attempt", "attempts", b"attempts", "command", b"command", "ended_at", b"ended_at", "exit_code", b"exit_code", "failure", b"failure", "git_commit", b"git_commit", "git_dirty", b"git_dirty", "gpu_count", b"gpu_count", "id", b"id", "latest_start", b"latest_start", "name", b"name", "nodes", b"nodes", "position", b"position", "preemptible", b"preemptible", "priority", b"priority", "reason", b"reason", "reason_code", b"reason_code", "simulated", b"simulated", "started_at", b"started_at", "state", b"state", "submitted_at", b"submitted_at", "time_limit", b"time_limit", "user", b"user", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__array_id: _TypeAlias = _typing.Literal["array_id"]  # noqa: Y015
+    _WhichOneofArgType__array_id: _TypeAlias = _typing.Literal["_array_id", b"_array_id"]  # noqa: Y015
+    _WhichOneofReturnType__array_index: _TypeAlias = _typing.Literal["array_index"]  # noqa: Y015
+    _WhichOneofArgType__array_index: _TypeAlias = _typing.Literal["_array_index", b"_array_index"]  # noqa: Y015
+    _WhichOneofReturnType__array_size: _TypeAlias = _typing.Literal["array_size"]  # noqa: Y015
+    _WhichOneofArgType__array_size: _TypeAlias = _typing.Literal["_array_size", b"_array_size"]  # noqa: Y015
     _WhichOneofReturnType__attempt: _TypeAlias = _typing.Literal["attempt"]  # noqa: Y015
     _WhichOneofArgType__attempt: _TypeAlias = _typing.Literal["_attempt", b"_attempt"]  # noqa: Y015
     _WhichOneofReturnType__ended_at: _TypeAlias = _typing.Literal["ended_at"]  # noqa: Y015
@@ -820,10 +967,20 @@ class JobStatus(_message.Message):
     _WhichOneofArgType__git_commit: _TypeAlias = _typing.Literal["_git_commit", b"_git_commit"]  # noqa: Y015
     _WhichOneofReturnType__gpu_count: _TypeAlias = _typing.Literal["gpu_count"]  # noqa: Y015
     _WhichOneofArgType__gpu_count: _TypeAlias = _typing.Literal["_gpu_count", b"_gpu_count"]  # noqa: Y015
+    _WhichOneofReturnType__latest_start: _TypeAlias = _typing.Literal["latest_start"]  # noqa: Y015
+    _WhichOneofArgType__latest_start: _TypeAlias = _typing.Literal["_latest_start", b"_latest_start"]  # noqa: Y015
+    _WhichOneofReturnType__position: _TypeAlias = _typing.Literal["position"]  # noqa: Y015
+    _WhichOneofArgType__position: _TypeAlias = _typing.Literal["_position", b"_position"]  # noqa: Y015
     _WhichOneofReturnType__started_at: _TypeAlias = _typing.Literal["started_at"]  # noqa: Y015
     _WhichOneofArgType__started_at: _TypeAlias = _typing.Literal["_started_at", b"_started_at"]  # noqa: Y015
     _WhichOneofReturnType__time_limit: _TypeAlias = _typing.Literal["time_limit"]  # noqa: Y015
     _WhichOneofArgType__time_limit: _TypeAlias = _typing.Literal["_time_limit", b"_time_limit"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__array_id) -> _WhichOneofReturnType__array_id | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__array_index) -> _WhichOneofReturnType__array_index | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__array_size) -> _WhichOneofReturnType__array_size | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__attempt) -> _WhichOneofReturnType__attempt | None: ...
     @_typing.overload
@@ -835,11 +992,43 @@ class JobStatus(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__gpu_count) -> _WhichOneofReturnType__gpu_count | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__latest_start) -> _WhichOneofReturnType__latest_start | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__position) -> _WhichOneofReturnType__position | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__started_at) -> _WhichOneofReturnType__started_at | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__time_limit) -> _WhichOneofReturnType__time_limit | None: ...
 
 Global___JobStatus: _TypeAlias = JobStatus  # noqa: Y015
+
+@_typing.final
+class Forecast(_message.Message):
+    """What would become of a job that was submitted now."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REASON_FIELD_NUMBER: _builtins.int
+    NODES_FIELD_NUMBER: _builtins.int
+    reason: _builtins.str
+    """A sentence."""
+    @_builtins.property
+    def nodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___JobNode]:
+        """Where it would start at once. Empty if it would wait."""
+
+    def __init__(
+        self,
+        *,
+        reason: _builtins.str = ...,
+        nodes: _abc.Iterable[Global___JobNode] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["nodes", b"nodes", "reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Forecast: _TypeAlias = Forecast  # noqa: Y015
 
 @_typing.final
 class LogChunk(_message.Message):

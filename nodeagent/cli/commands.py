@@ -2,7 +2,7 @@
 
 import click
 
-from nodeagent.cli import access, daemons, doctor, fleet, install, jobs, launch, local, ray, venv
+from nodeagent.cli import access, daemons, doctor, fleet, install, jobs, launch, local, ray, replay, venv
 from nodeagent.errors import NodeagentError, RefusedError
 
 
@@ -36,6 +36,7 @@ for command in (
     *daemons.COMMANDS,
     local.local,
     ray.ray,
+    replay.replay,
     venv.venv,
 ):
     cli.add_command(command)

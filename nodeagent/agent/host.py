@@ -15,7 +15,8 @@ _MIN_OPEN_FILES = 8192
 def inspect_host(name: str, address: str, simulation: Simulation | None) -> Inventory:
     cpus = simulation.cpus if simulation else len(psutil.Process().cpu_affinity() or ()) or 1
     memory = simulation.memory_bytes if simulation else psutil.virtual_memory().total
-    return Inventory(name, address, cpus * 1000, memory, simulated=simulation is not None, warning=_warning())
+    simulated = simulation is not None
+    return Inventory(name, address, cpus * 1000, memory, simulated=simulated, warning=_warning(), runs_groups=True)
 
 
 def interface_variables(address: str) -> dict[str, str]:

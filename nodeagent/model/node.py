@@ -30,6 +30,7 @@ class Inventory:
     metrics_address: str | None = None  # Where the agent serves /metrics, as ADDRESS:PORT.
     labels: Mapping[str, str] = field(default_factory=dict)
     unhealthy: str | None = None  # What the admin's health script said when it failed. The node then takes no new work.
+    runs_groups: bool = False  # False from an older agent, which would run the first group's command for every group.
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,7 @@ class Failure:
     exit_code: int | None = None  # 128 + N for signal N.
     last_lines: str = ""
     hint: str | None = None
+    group: str | None = None  # In a job of several: the one that `rank` counts within.
 
 
 @dataclass(frozen=True)
@@ -181,6 +182,7 @@ class LogChunk:
     offset: int
     data: bytes
     attempt: int = 1
+    group: str | None = None  # In a job of several: the one that `rank` counts within.
 
 
 class PrefetchState(StrEnum):

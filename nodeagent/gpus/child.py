@@ -1,4 +1,4 @@
-"""The sampler's child process: `python -m nodeagent.gpus.child PARENT_PID [SIMULATION SEED]`.
+"""The sampler's child process: `python -m nodeagent.gpus.child PARENT_PID [SIMULATION SEED NODE]`.
 
 Standard input is a socket. Each byte that arrives on it is answered on it, with a line `sample JSON`. The lines
 `xid JSON` and `suspect` come unasked, also while a sample hangs.
@@ -19,13 +19,13 @@ from nodeagent.model.gpu import GpuSample, Xid
 _PR_SET_PDEATHSIG = 1
 
 
-def main(parent_pid: str, simulation: str | None = None, seed: str = "") -> None:
+def main(parent_pid: str, simulation: str | None = None, seed: str = "", node: str = "") -> None:
     # The end of the socket is not enough: a process that hangs in the driver would never read it.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != int(parent_pid):
         return  # The parent died too early for that signal.
     parent = _Parent()
-    reader = _reader(simulation, seed, parent)
+    reader = _reader(simulation, seed, node, parent)
     with suppress(ConnectionError):
         while os.read(0, 1):
             parent.sample(reader.read())
@@ -53,7 +53,7 @@ class _Parent:
                 unsent = unsent[os.write(0, unsent) :]
 
 
-def _reader(simulation: str | None, seed: str, listener: GpuListener) -> GpuReader:
+def _reader(simulation: str | None, seed: str, node: str, listener: GpuListener) -> GpuReader:
     """Imports only the one that is needed: this process lives as long as the agent, and counts toward its memory."""
     if simulation is None:
         from nodeagent.gpus.nvml import NvmlReader
@@ -61,7 +61,7 @@ def _reader(simulation: str | None, seed: str, listener: GpuListener) -> GpuRead
         return NvmlReader(listener)
     from nodeagent.gpus.simulated import SimulatedReader, Simulation
 
-    return SimulatedReader(Simulation.parse(simulation), seed)
+    return SimulatedReader(Simulation.parse(simulation), seed, node)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ It runs in the agent, so that no fault is missed while the sampler's child is be
 
 import asyncio
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -52,7 +52,7 @@ class InjectedFaults:
         ]
         return replace(
             sample,
-            gpus=tuple(replace(gpu, index=index) for index, (gpu, _) in enumerate(present)),
+            gpus=_renumbered([gpu for gpu, _ in present]),
             readings=tuple(self._spoilt(gpu, reading) for gpu, reading in present),
         )
 
@@ -102,3 +102,15 @@ class InjectedFaults:
             uncorrected_ecc_errors=kinds.count("ecc"),
             remap_failed="remap" in kinds,
         )
+
+
+def _renumbered(gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
+    """As if the host had no others."""
+
+    def kept(row: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(row[gpu.index] for gpu in gpus) if row else ()
+
+    return tuple(
+        replace(gpu, index=index, nvlinks=kept(gpu.nvlinks), pcie_distances=kept(gpu.pcie_distances))
+        for index, gpu in enumerate(gpus)
+    )

@@ -9,6 +9,7 @@ import pynvml
 
 from nodeagent.gpus import kernel
 from nodeagent.gpus.reader import DRIVER_MISMATCH, GpuListener
+from nodeagent.gpus.topology import Topology
 from nodeagent.gpus.xids import XidWatch, recovery_action
 from nodeagent.model.gpu import Gpu, GpuProcess, GpuReading, GpuSample
 
@@ -24,6 +25,7 @@ class NvmlReader:
         self._listener = listener
         self._driver_version: str | None = None  # Set once NVML has started.
         self._devices: list[_Device] = []
+        self._topology = Topology()
         self._watches: dict[str, XidWatch] = {}  # By UUID. A lost GPU keeps its own: the Xid may still be on its way.
         self._lost: set[str] = set()  # The UUIDs of those.
 
@@ -50,6 +52,7 @@ class NvmlReader:
             self._devices = [_Device(index) for index in range(count)]
         gpus: list[Gpu] = []
         readings: list[GpuReading] = []
+        handles: dict[str, Any] = {}
         doubt = None  # Why a GPU was left out, although the driver does not call it lost.
         for device in self._devices:
             try:
@@ -62,12 +65,13 @@ class NvmlReader:
             gpus.append(replace(gpu, index=len(gpus)))
             readings.append(reading)
             if device.handle is not None:
+                handles[gpu.uuid] = device.handle
                 self._watch(device.handle, gpu.uuid)
         self._lost |= self._watches.keys() - {gpu.uuid for gpu in gpus}
         if doubt is not None and not gpus:
             # That is more likely the driver's fault, or a container's, than that of every GPU at once.
             return GpuSample(error=f"no GPU can be read, of {count} that the driver counts: {doubt}")
-        return GpuSample(tuple(gpus), tuple(readings), self._driver_version)
+        return GpuSample(self._topology.describe(gpus, handles), tuple(readings), self._driver_version)
 
     def _watch(self, handle: Any, uuid: str) -> None:
         if uuid in self._lost:  # The reset that brought it back may have ended its registration.

@@ -25,7 +25,7 @@ class Sampler:
     """Reads the real GPUs or, given a simulation, those of the simulated node that `seed` stands for.
 
     From the first sample on, `on_xid` is called on the event loop with each Xid. `faults` is the folder that
-    `faults.inject` writes to; real GPUs ignore it.
+    `faults.inject` writes to, and `node` is the node's name; real GPUs ignore both.
     """
 
     def __init__(
@@ -33,12 +33,13 @@ class Sampler:
         simulation: Simulation | None,
         seed: str,
         *,
+        node: str = "",
         interval: float = 5.0,
         deadline: float = 10.0,
         faults: Path | None = None,
         on_xid: Callable[[Xid], None] = lambda xid: None,
     ) -> None:
-        self._arguments = [] if simulation is None else [str(simulation), seed]
+        self._arguments = [] if simulation is None else [str(simulation), seed, node]
         self._interval = interval
         self._deadline = deadline
         self._on_xid = on_xid

@@ -2,51 +2,29 @@
 
 import re
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import ClassVar, Self
 
 from nodeagent.errors import RefusedError
+from nodeagent.gpus.profiles import PROFILES
 from nodeagent.model.gpu import Gpu, GpuReading, GpuSample
 
-MAX_NODES = 64
 MAX_GPUS = 16
 DEFAULT_PROFILE = "h100"
-
-
-class Profile(NamedTuple):
-    model: str
-    gpu_mib: int
-    cpus_per_gpu: int
-    host_gib_per_gpu: int
-    numa_nodes: tuple[int, ...]  # Of each GPU in the real system. A larger node repeats the pattern.
-    domain_per_gpu: bool = False  # Whether bus ids differ only in their PCI domain.
-
-
-_TWO_SOCKETS = (0, 0, 0, 0, 1, 1, 1, 1)
-_DGX_A100 = (3, 3, 1, 1, 7, 7, 5, 5)
-
-PROFILES = {
-    "h100": Profile("NVIDIA H100 80GB HBM3", 81559, 28, 256, _TWO_SOCKETS),
-    "a100": Profile("NVIDIA A100-SXM4-80GB", 81920, 32, 256, _DGX_A100),
-    "a100-40gb": Profile("NVIDIA A100-SXM4-40GB", 40960, 32, 128, _DGX_A100),
-    "v100": Profile("Tesla V100-SXM2-32GB", 32768, 10, 64, _TWO_SOCKETS),
-    "v100-16gb": Profile("Tesla V100-SXM2-16GB", 16384, 10, 64, _TWO_SOCKETS),
-    "l40s": Profile("NVIDIA L40S", 46068, 16, 128, _TWO_SOCKETS),
-    "rtx4090": Profile("NVIDIA GeForce RTX 4090", 24564, 16, 64, (0, 0)),
-    "gb200": Profile("NVIDIA GB200", 189471, 36, 240, (0, 0, 1, 1), domain_per_gpu=True),
-}
 
 
 @dataclass(frozen=True)
 class Simulation:
     """A fleet of identical simulated nodes, written NxG[:PROFILE]."""
 
+    max_nodes: ClassVar[int] = 64  # Each is a process.
+
     nodes: int
     gpus: int  # On each node.
     profile: str = DEFAULT_PROFILE
 
     def __post_init__(self) -> None:
-        if not 1 <= self.nodes <= MAX_NODES:
-            raise RefusedError(f"cannot simulate {self.nodes} nodes", f"from 1 to {MAX_NODES} nodes, as in 2x4")
+        if not 1 <= self.nodes <= self.max_nodes:
+            raise RefusedError(f"cannot simulate {self.nodes} nodes", f"from 1 to {self.max_nodes:,} nodes, as in 2x4")
         if not 0 <= self.gpus <= MAX_GPUS:
             raise RefusedError(f"cannot simulate {self.gpus} GPUs on a node", f"from 0 to {MAX_GPUS} GPUs, as in 2x4")
         if self.profile not in PROFILES:
@@ -77,20 +55,30 @@ class Simulation:
 
 
 class SimulatedReader:
-    """One node's GPUs, always idle. The same seed gives the same UUIDs, so a node keeps them across restarts."""
+    """One node's GPUs, always idle. The same seed gives the same UUIDs, so a node keeps them across restarts.
 
-    def __init__(self, simulation: Simulation, seed: str) -> None:
-        profile = PROFILES[simulation.profile]
+    The number that ends the node's name says which rack it is in.
+    """
+
+    def __init__(self, simulation: Simulation, seed: str, node: str = "") -> None:
+        profile, indexes = PROFILES[simulation.profile], range(simulation.gpus)
+        has_nvlink = profile.switched_links or profile.direct_links
+        number = re.search(r"[0-9]+$", node)
+        rack = f"sim-rack-{int(number[0]) // profile.nodes_per_rack}" if number and profile.nodes_per_rack else None
         self._gpus = tuple(
             Gpu(
                 uuid=simulated_uuid(seed, index),
                 index=index,
                 model=profile.model,
                 memory_bytes=profile.gpu_mib * 2**20,
-                pci_bus_id=_bus_id(profile, index),
-                numa_node=profile.numa_nodes[index % len(profile.numa_nodes)],
+                pci_bus_id=profile.bus_id(index),
+                numa_node=profile.numa_node(index),
+                nvlinks=tuple(profile.nvlinks(index, other) for other in indexes) if has_nvlink else (),
+                pcie_distances=tuple(profile.pcie_distance(index, other) for other in indexes),
+                cpus=profile.cpus(index),
+                nvlink_domain=rack,
             )
-            for index in range(simulation.gpus)
+            for index in indexes
         )
 
     def read(self) -> GpuSample:
@@ -115,9 +103,3 @@ def simulated_uuid(seed: str, index: int) -> str:
 
     digits = hashlib.sha256(f"{seed}/{index}".encode(errors="surrogateescape")).hexdigest()
     return f"GPU-{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:32]}"
-
-
-def _bus_id(profile: Profile, index: int) -> str:
-    if profile.domain_per_gpu:
-        return f"{0x08 + 0x10 * (index // 2) + index % 2:08X}:01:00.0"
-    return f"00000000:{0x0F * (index + 1):02X}:00.0"

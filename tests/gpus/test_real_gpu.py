@@ -1,5 +1,6 @@
 """The reader against nvidia-smi, on a host that has a GPU: `pytest -m gpu`."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -64,6 +65,22 @@ def test_health_readings_of_real_gpus_match_nvidia_smi(sample):
     for reading, (errors,) in zip(sample().readings, expected, strict=True):
         assert reading.uncorrected_ecc_errors == (None if errors is None else int(errors))
         assert reading.recovery_action in (None, *range(8))
+
+
+def test_topology_of_real_gpus_matches_nvidia_smi(sample):
+    count = len(nvidia_smi("uuid"))
+    matrix = subprocess.run(["nvidia-smi", "topo", "-m"], capture_output=True, text=True, check=True).stdout
+    rows = [line.split()[1:] for line in matrix.splitlines() if re.match(r"GPU\d", line)]
+    levels = {"PIX": 10, "PXB": 20, "PHB": 30, "NODE": 40, "SYS": 50}
+    for gpu, row in zip(sample().gpus, rows, strict=True):
+        for other, cell in enumerate(row[:count]):
+            if cell.startswith("NV"):
+                assert gpu.nvlinks[other] == int(cell[2:])
+            elif other != gpu.index:
+                assert gpu.pcie_distances[other] == levels[cell]
+                assert not gpu.nvlinks or gpu.nvlinks[other] == 0
+        affinity = next((cell for cell in row[count:] if cell not in (*levels, "X")), "N/A")  # After the NICs.
+        assert affinity in (gpu.cpus, "N/A")
 
 
 def test_real_gpus_can_be_watched_for_xids_without_blocking_a_sample():

@@ -3,7 +3,9 @@ import re
 import pytest
 
 from nodeagent.errors import RefusedError
-from nodeagent.gpus.simulated import MAX_GPUS, PROFILES, SimulatedReader, Simulation
+from nodeagent.gpus.faults import inject
+from nodeagent.gpus.profiles import PROFILES
+from nodeagent.gpus.simulated import MAX_GPUS, SimulatedReader, Simulation
 
 
 def gpus(text, seed="sim-0"):
@@ -60,6 +62,41 @@ def test_gb200_tray_has_the_bus_ids_and_numa_nodes_of_a_real_one():
         ("00000018:01:00.0", 1),
         ("00000019:01:00.0", 1),
     ]
+
+
+@pytest.mark.parametrize(
+    ("profile", "nvlinks", "distances", "cpus"),
+    [
+        ("8:h100", (18, 18, 18, 0, 18, 18, 18, 18), (40, 40, 40, 0, 50, 50, 50, 50), "0-55,112-167"),
+        ("8:a100", (12, 12, 12, 0, 12, 12, 12, 12), (50, 50, 20, 0, 50, 50, 50, 50), "16-31,144-159"),
+        *[
+            (f"8:{name}", (2, 1, 2, 0, 0, 0, 0, 1), (30, 30, 10, 0, 50, 50, 50, 50), "0-19,40-59")
+            for name in ("v100", "dgx1", "DGX-1")
+        ],
+        ("4:l40s", (), (40, 40, 40, 0), "0-31,64-95"),
+        ("4:rtx4090", (), (50, 50, 30, 0), "32-63"),
+        ("4:gb200", (18, 18, 18, 0), (50, 50, 40, 0), "72-143"),
+    ],
+)
+def test_fourth_gpu_of_a_profile_is_joined_as_in_the_real_system(profile, nvlinks, distances, cpus):
+    gpu = gpus(f"1x{profile}")[3]
+    assert (gpu.nvlinks, gpu.pcie_distances, gpu.cpus) == (nvlinks, distances, cpus)
+
+
+def test_only_gb200_nodes_share_an_nvlink_domain_and_eighteen_at_a_time(run, new_sampler):
+    def domain(profile, node):
+        return run(new_sampler(Simulation(36, 4, profile), node=node).sample()).gpus[0].nvlink_domain
+
+    assert domain("gb200", "sim-0") == domain("gb200", "sim-17") != domain("gb200", "sim-18")
+    assert domain("h100", "sim-0") is None
+
+
+def test_lost_simulated_gpu_drops_out_of_the_links_of_the_others(run, new_sampler, tmp_path):
+    simulation = Simulation(1, 4, "dgx1")
+    inject(tmp_path, 1, "lost", simulation)
+    left = run(new_sampler(simulation, faults=tmp_path).sample()).gpus
+    assert [gpu.nvlinks for gpu in left] == [(0, 1, 2), (1, 0, 2), (2, 2, 0)]
+    assert left[2].pcie_distances == (30, 10, 0)
 
 
 def test_uuids_look_real_repeat_for_a_seed_and_differ_between_seeds():

@@ -36,6 +36,34 @@ CONSUMER_CARD = {
 }
 MIG_MODE = {"mig": 1, "nvmlDeviceGetUtilizationRates": NOT_SUPPORTED, **dict.fromkeys(MEMORY_CALLS, NO_PERMISSION)}
 
+TO_GPU, TO_SWITCH, TO_UNKNOWN = 0, 2, 255
+DGX_1_LINKS = [  # As published, and as `nvidia-smi topo -m` shows them.
+    [int(count) for count in row]
+    for row in ("01122000", "10210200", "12020010", "21200001", "20000112", "02001021", "00101202", "00012120")
+]
+
+
+def dgx_1_distance(one, other):
+    return 0 if one == other else 10 if one // 2 == other // 2 else 30 if one // 4 == other // 4 else 50
+
+
+def bus_id(slot):
+    return f"0000ABCD:{slot + 1:02X}:00.0"  # A domain that the real host's sysfs will not have.
+
+
+def wiring(links=(), distances=(), cpus=()):
+    """One GPU's `values`. Each link is the type of device at its other end, and that one's bus id."""
+    mask = sum(1 << cpu for cpu in cpus)
+    words = [mask >> shift & 2**64 - 1 for shift in range(0, mask.bit_length(), 64)]
+    return {
+        "links": len(links),
+        **_numbered("link_type", [kind for kind, _ in links]),
+        **_numbered("link_end", [end for _, end in links]),
+        **_numbered("distance", distances),
+        "cpu_words": len(words),
+        **_numbered("cpu_words", words),
+    }
+
 
 class Nvml:
     """The GPUs that a process started with `env` finds. `set` changes them, also under a running process."""
@@ -105,7 +133,7 @@ class Nvml:
     def _card(self, slot, processes, graphics):
         return {
             "uuid": self.uuids[slot],
-            "bus_id": f"0000ABCD:{slot + 1:02X}:00.0",  # A domain that the real host's sysfs will not have.
+            "bus_id": bus_id(slot),
             "reserved": 512 * MIB,
             "used": sum(filter(None, (processes | graphics).values())),
             "percent": 87 if processes else 0,

@@ -16,7 +16,7 @@
 
 enum { SUCCESS = 0, UNINITIALIZED = 1, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7 };
 enum { TIMEOUT = 10, VERSION_MISMATCH = 25 };
-enum { HOST = -1, XID_EVENT = 8, RECOVERY_ACTION_FIELD = 230, UNSIGNED_INT = 1 };
+enum { HOST = -1, XID_EVENT = 8, RECOVERY_ACTION_FIELD = 230, UNSIGNED_INT = 1, LINKS = 18 };
 
 typedef unsigned long long u64;
 typedef struct { char legacy_id[16]; unsigned domain, bus, device, device_id, subsystem_id; char id[32]; } PciInfo;
@@ -27,6 +27,7 @@ typedef struct { unsigned pid; u64 memory; unsigned gpu_instance, compute_instan
 typedef intptr_t Device; /* The slot plus one, so that no handle is null. */
 typedef struct { unsigned id, scope; long long time, latency; int type, error; union { unsigned ui; u64 all; }; } Field;
 typedef struct { Device device; u64 type, data; unsigned gpu_instance, compute_instance; } Event;
+typedef struct { unsigned version; uint8_t cluster[16]; int status; unsigned clique; uint8_t state; unsigned health; } Fabric;
 typedef struct { int slot, changes; FILE *xids; } EventSet; /* Of one GPU. */
 
 static int initialized;
@@ -209,6 +210,54 @@ int nvmlDeviceGetFieldValues(Device device, int count, Field *fields) {
         field->all = UINT64_MAX; /* Reading a field that failed, or too many of its bytes, shows. */
         if (!field->error) field->ui = number(SLOT, "recovery_action");
     }
+    return SUCCESS;
+}
+
+int nvmlDeviceGetNvLinkState(Device device, unsigned link, unsigned *active) {
+    if (link >= LINKS) return INVALID_ARGUMENT;
+    ENTER(SLOT);
+    if (link >= number(SLOT, "links")) return NOT_SUPPORTED;
+    *active = !item(SLOT, "link_down", link);
+    return SUCCESS;
+}
+
+int nvmlDeviceGetNvLinkRemoteDeviceType(Device device, unsigned link, unsigned *type) {
+    ENTER(SLOT);
+    *type = item(SLOT, "link_type", link);
+    return SUCCESS;
+}
+
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(Device device, unsigned link, PciInfo *info) {
+    ENTER(SLOT);
+    char key[64];
+    snprintf(key, sizeof key, "link_end.%u", link);
+    text(SLOT, key, info->id, sizeof info->id);
+    return SUCCESS;
+}
+
+int nvmlDeviceGetTopologyCommonAncestor(Device device, Device other, unsigned *level) {
+    ENTER(SLOT);
+    if ((error = error_of(other - 1, __func__))) return error;
+    *level = item(SLOT, "distance", other - 1);
+    return *level ? SUCCESS : NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetCpuAffinity(Device device, unsigned size, unsigned long *words) {
+    ENTER(SLOT);
+    unsigned known = number(SLOT, "cpu_words");
+    for (unsigned i = 0; i < size; i++) words[i] = i < known ? item(SLOT, "cpu_words", i) : 0;
+    return known ? SUCCESS : NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetGpuFabricInfoV(Device device, Fabric *fabric) {
+    ENTER(SLOT);
+    if (fabric->version != (2 << 24 | sizeof *fabric)) return VERSION_MISMATCH;
+    u64 cluster = number(SLOT, "cluster"); /* The second half of the UUID, so that it starts with a zero byte. */
+    memset(fabric->cluster, 0, sizeof fabric->cluster);
+    memcpy(fabric->cluster + sizeof cluster, &cluster, sizeof cluster);
+    fabric->status = number(SLOT, "fabric_status");
+    fabric->clique = number(SLOT, "clique");
+    fabric->state = number(SLOT, "fabric_state");
     return SUCCESS;
 }
 

@@ -28,6 +28,11 @@ _FLAGS = [
     _switch("ray", "Run the command once, as the driver of a private Ray cluster made of the bundles."),
     _value("--cpus", "N", "CPUs per bundle. By default, the node's share for its GPUs."),
     _value("--memory", "SIZE", "Memory per bundle, such as 40G. By default, the node's share for its GPUs."),
+    _value("--gpu-model", "MODEL", "Only GPUs with these words in their name, such as h100 or 'a100 80gb,h100'."),
+    _value("--gpu-memory", "SIZE", "Only GPUs with at least this much memory, such as 40G."),
+    _value("--node-label", "K=V", "Only nodes with this label.", multiple=True),
+    _value("--on-node", "NAME", "Only these nodes: names or globs, with commas between.", multiple=True),
+    _value("--exclude-node", "NAME", "Never these nodes: names or globs, with commas between.", multiple=True),
     _value("--extra", "NAME", "Install this extra of the project.", multiple=True),
     _value("--dep-group", "NAME", "Install this dependency group of the project.", multiple=True),
     _value("--requirements", "FILE", "Build the venv from a requirements file.", type=_FILE),
@@ -51,6 +56,12 @@ _FLAGS = [
     _value("--fault-retries", "N", "The same after a node or a GPU fails.  [default: 5 with --retries, else 0]"),
     _value("--lease", "TIME", "Stop after this long without the coordinator, so that a retry elsewhere is safe."),
     _value("--stall", "TIME", "Save the stacks and stop, once no worker has shown progress for this long."),
+    _value("--priority", "N", "Jobs with a higher one start first. It may be negative.  [default: 0]"),
+    _switch("preemptible", "Use GPUs that are being kept for others, and go back to the queue when they are needed."),
+    _value("--after", "JOB", "Start once this job has succeeded; be cancelled if it does not.", multiple=True),
+    _value("--after-any", "JOB", "Start once this job has ended, however it did.", multiple=True),
+    _value("--array", "N", "Make N jobs, each with its own $NODEAGENT_ARRAY_INDEX, from 0."),
+    _value("--max-running", "K", "Run at most K jobs of the array at once."),
 ]
 
 

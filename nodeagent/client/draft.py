@@ -2,7 +2,6 @@
 
 import glob
 import os
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,13 +9,16 @@ from typing import Any
 
 from nodeagent.client import git
 from nodeagent.client.defaults import project_defaults, typed_path, user_defaults
+from nodeagent.client.groups import JobFile, draft_groups
 from nodeagent.client.selection import Selection, select
 from nodeagent.errors import RefusedError
 from nodeagent.home import Home
 from nodeagent.model.options import JobOptions, combine
-from nodeagent.model.spec import Code, GroupSpec, JobSpec, LastingCluster, Setup, validate
+from nodeagent.model.spec import Array, Code, JobSpec, LastingCluster, Setup, validate
+from nodeagent.model.venv import VenvKind
 from nodeagent.textfile import read_env_file, read_text
 from nodeagent.venvs.discover import Discovery, discover
+from nodeagent.venvs.project import inline_metadata
 
 
 @dataclass(frozen=True)
@@ -33,35 +35,27 @@ def draft(
     flags: Mapping[str, Any],
     fleet_defaults: Mapping[str, Any],
     cluster: LastingCluster | None = None,
+    file: JobFile | None = None,
 ) -> Draft:
     if not cwd.is_dir():
         raise RefusedError(f"there is no folder {cwd}")
-    if not command and cluster is None:
+    file = file or JobFile()
+    if not command and not file.groups[0].command and cluster is None:
         raise RefusedError("there is no command to run", hint="nodeagent run -- python train.py")
     cwd = cwd.resolve()
-    options = combine(fleet_defaults, user_defaults(), project_defaults(cwd), flags)
+    defaults = (fleet_defaults, user_defaults(), project_defaults(cwd))
+    options = combine(*defaults, file.options, flags)
 
-    in_shell = options.shell and command
-    words = _split(" ".join(command)) if in_shell else command
-    found = discover(
-        cwd,
-        words,
-        extras=options.extra,
-        dep_groups=options.dep_group,
-        requirements=typed_path(cwd, options.requirements) if options.requirements else None,
-        python=options.python,
-        build_env=options.build_env,
-        interpreter=options.interpreter,
-    )
-    to_run = ("bash", "-c", " ".join(command)) if in_shell else found.command
+    groups, discoveries = draft_groups(command, cwd, defaults, file, flags)
+    found = next((each for each, group in zip(discoveries, groups, strict=True) if not group.service), discoveries[0])
     for_groups = [_group_venv(found, cwd, options, extras) for extras in options.group_venv]
     from_files = {
-        name: value for file in options.env_file for name, value in read_env_file(typed_path(cwd, file)).items()
+        name: value for path in options.env_file for name, value in read_env_file(typed_path(cwd, path)).items()
     }
     output = typed_path(cwd, options.output) if options.output else None
     spec = JobSpec(
         name=_default_name(found.command) if options.name is None else options.name,
-        groups=(GroupSpec(tuple(to_run), options.shape(to_run), found.spec),),
+        groups=tuple(groups),
         code=Code(None, str(found.root), str(cwd.relative_to(found.root)), *git.head(found.root)),
         ray=options.ray,
         setup=_setup(typed_path(cwd, options.setup), found.root) if options.setup else None,
@@ -76,12 +70,18 @@ def draft(
         fault_retries=options.fault_budget,
         lease=options.lease,
         stall=None if cluster else options.stall,  # A cluster has no workers to show progress.
+        priority=options.priority,
+        preemptible=options.preemptible,
+        after=options.after,
+        after_any=options.after_any,
+        array=_array(options, {**file.options, **flags}, cluster),
+        venv_digest=_venv_digest([*discoveries, *for_groups]),
     )
     secrets = _secrets(options.secret) | (_head_token() if spec.outside_head else {})
     validate(spec, secrets)
     if options.in_place:
         return Draft(spec, None, secrets)
-    found = replace(found, needs=tuple(name for each in (found, *for_groups) for name in each.needs))
+    found = replace(found, needs=tuple(name for each in (*discoveries, *for_groups) for name in each.needs))
     selection, warnings = _select(found, cwd, options, output)
     return Draft(spec, selection, secrets, warnings)
 
@@ -111,11 +111,30 @@ def _select(found: Discovery, cwd: Path, options: JobOptions, output: Path | Non
     return select(found.root, wanted, left_out | ({output: "--output"} if output else {})), warnings
 
 
-def _split(script: str) -> list[str]:
-    try:
-        return shlex.split(script) or [script]
-    except ValueError:
-        return script.split()
+def _array(options: JobOptions, asked: Mapping[str, Any], cluster: LastingCluster | None) -> Array | None:
+    """A default of either flag is passed over where it has no meaning."""
+    if options.array is None and "max_running" in asked:
+        raise RefusedError("--max-running has no meaning without --array", hint="--array N")
+    if options.array is None or (cluster and "array" not in asked):
+        return None
+    return Array(options.array, options.max_running)
+
+
+def _venv_digest(discoveries: Sequence[Discovery]) -> str:
+    """A guess at what the nodes' caches go by, which takes uv and the node's platform to know."""
+    if not (to_build := [found for found in discoveries if found.spec.needs_building]):
+        return ""
+    from hashlib import sha256
+
+    digest = sha256()
+    for found in to_build:
+        digest.update(ascii(found.spec).encode())
+        if found.spec.kind is VenvKind.SCRIPT:  # Whose code changes far more often than what it needs.
+            digest.update(ascii(inline_metadata(found.root / found.spec.path)).encode())
+        for name in found.needs:
+            if name.endswith((".lock", ".toml", ".txt", ".in")):
+                digest.update((found.root / name).read_bytes())
+    return digest.hexdigest()
 
 
 def _setup(path: Path, root: Path) -> Setup:

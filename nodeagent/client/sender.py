@@ -39,8 +39,9 @@ class Sender:
         for warning in job.warnings:
             self._progress(f"warning: {warning}")
         if _loses_checkpoints(job) and not fleet.shared_outputs:
+            fate = "preempted" if job.spec.preemptible else "retried"
             self._progress(
-                "warning: this job may be retried, but the fleet has no shared `output_root`: on other nodes,"
+                f"warning: this job may be {fate}, but the fleet has no shared `output_root`: on other nodes,"
                 " a retry finds none of the checkpoints in its output folder"
             )
         if job.selection:
@@ -76,7 +77,7 @@ class Sender:
 
 def _loses_checkpoints(job: Draft) -> bool:
     in_the_project = job.selection is None and job.spec.output  # Which is at the same path on every node.
-    return bool(job.spec.retries or job.spec.fault_retries) and not in_the_project
+    return bool(job.spec.retries or job.spec.fault_retries or job.spec.preemptible) and not in_the_project
 
 
 def secrets_of(job: Draft) -> dict[str, bytes]:

@@ -34,6 +34,9 @@ def assemble(order: Order, code: Path) -> tuple[JobSpec, dict[str, str], Selecti
     import_from, wheels = _lay_out(wanted, Path(order.packages), unpacker)
     fleet_defaults, flags = read_layer(order.fleet_defaults, as_flag), read_layer(wanted.flags, as_flag)
     of_project = project_table(code) if (code / PYPROJECT).is_file() else {}
+    if swept := flags.keys() & {"array", "max_running"}:
+        message = f"{min(swept)} in the metadata is not supported: a submission is one job"
+        raise RefusedError(message, "nodeagent submit --ray --array N")
     _require_inside(flags, "in the metadata")
     _require_inside(of_project, "under [tool.nodeagent]")
 
@@ -52,7 +55,7 @@ def assemble(order: Order, code: Path) -> tuple[JobSpec, dict[str, str], Selecti
         if wanted.requirements:
             _write_requirements([*wanted.requirements, *wheels], order.ray_version, unpacker)
         spec = draft([wanted.entrypoint], code, flags, fleet_defaults).spec
-    spec = replace(spec, setup=exports.setup_script(expanded, import_from, spec.setup, code))
+    spec = replace(spec, setup=exports.setup_script(expanded, import_from, spec.setup, code), array=None)
     validate(spec, secrets)
     return spec, secrets, unpacker.selection
 

@@ -1,21 +1,31 @@
-"""The job flags. Config files, the Python client and the CLI all use these names."""
+"""The job flags. Config files, job files, the Python client and the CLI all use these names."""
 
 import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import PurePosixPath
 from typing import Any
 
 from nodeagent.errors import RefusedError
 from nodeagent.model import tables
-from nodeagent.model.spec import MAX_BUNDLES, MAX_RETRIES, MAX_WORKERS_PER_BUNDLE, WARNING_SIGNALS, Shape, WarningSignal
+from nodeagent.model.spec import (
+    MAX_ARRAY,
+    MAX_BUNDLES,
+    MAX_PRIORITY,
+    MAX_RETRIES,
+    MAX_WORKERS_PER_BUNDLE,
+    WARNING_SIGNALS,
+    Shape,
+    WarningSignal,
+)
 from nodeagent.model.tables import reads, whole_number
 
 _BUNDLES = reads(whole_number(1, MAX_BUNDLES))
 _GPUS = reads(whole_number(0, 1024))
 _RETRIES = reads(whole_number(0, MAX_RETRIES))
+_MEMBERS = reads(whole_number(1, MAX_ARRAY))
 
 DEFAULT_FAULT_RETRIES = 5
 
@@ -45,6 +55,12 @@ class JobOptions:
     cpus: float | None = field(default=None, metadata=reads(tables.cpu_count))
     memory: int | None = field(default=None, metadata=reads(tables.size))
 
+    gpu_model: str | None = field(default=None, metadata=reads(tables.text))
+    gpu_memory: int | None = field(default=None, metadata=reads(tables.size))
+    node_label: Mapping[str, str] = field(default_factory=dict, metadata=reads(tables.variables))
+    on_node: tuple[str, ...] = field(default=(), metadata=reads(tables.texts))
+    exclude_node: tuple[str, ...] = field(default=(), metadata=reads(tables.texts))
+
     extra: tuple[str, ...] = field(default=(), metadata=reads(tables.texts))
     dep_group: tuple[str, ...] = field(default=(), metadata=reads(tables.texts))
     requirements: str | None = field(default=None, metadata=reads(tables.text))
@@ -70,6 +86,13 @@ class JobOptions:
     lease: float | None = field(default=None, metadata=reads(tables.duration))
     stall: float | None = field(default=None, metadata=reads(tables.duration))
 
+    priority: int = field(default=0, metadata=reads(whole_number(-MAX_PRIORITY, MAX_PRIORITY)))
+    preemptible: bool = field(default=False, metadata=reads(tables.switch))
+    after: tuple[str, ...] = field(default=(), metadata=reads(tables.texts))
+    after_any: tuple[str, ...] = field(default=(), metadata=reads(tables.texts))
+    array: int | None = field(default=None, metadata=_MEMBERS)
+    max_running: int | None = field(default=None, metadata=_MEMBERS)
+
     @property
     def warning(self) -> WarningSignal | None:
         return _warning(self.signal) if self.signal else None
@@ -82,15 +105,37 @@ class JobOptions:
         return DEFAULT_FAULT_RETRIES if self.retries else 0
 
     def shape(self, command: Sequence[str]) -> Shape:
-        millicpus = None if self.cpus is None else round(self.cpus * 1000)
+        bundles, spread, gpus, workers = self._layout(command)
+        return Shape(
+            bundles,
+            spread,
+            gpus,
+            workers,
+            millicpus=None if self.cpus is None else round(self.cpus * 1000),
+            memory_bytes=self.memory,
+            # A default kind of GPU is for the jobs that have any.
+            gpu_model=None if gpus == 0 else (self.gpu_model or "").strip() or None,
+            gpu_memory_bytes=None if gpus == 0 else self.gpu_memory,
+            node_labels=tuple(f"{name.strip()}={value.strip()}" for name, value in self.node_label.items()),
+            only_nodes=_node_names(self.on_node),
+            excluded_nodes=_node_names(self.exclude_node),
+        )
+
+    def _layout(self, command: Sequence[str]) -> tuple[int, bool, int | None, int | None]:
         if self.nodes is None and self.gpus_per_node is None and self.procs_per_node is None:
             gpus = next(count for count in (self.gpus, self.gpus_per_worker, 1) if count is not None)
-            return Shape(self.workers or 1, False, gpus, 1, millicpus, self.memory)
+            return self.workers or 1, False, gpus, 1
         if self.ray and self.procs_per_node is not None:
             raise RefusedError("--procs-per-node has no meaning with --ray, where the command runs once")
-        workers = self.procs_per_node or (1 if _is_launcher(command) else None)
-        return Shape(self.nodes or 1, True, self.gpus_per_node, workers, millicpus, self.memory)
+        return self.nodes or 1, True, self.gpus_per_node, self.procs_per_node or (1 if _is_launcher(command) else None)
 
+
+READERS: Mapping[str, tables.Reader] = {option.name: option.metadata["reader"] for option in fields(JobOptions)}
+
+SHAPE = {"nodes", "gpus_per_node", "procs_per_node", "workers", "gpus_per_worker", "gpus", "cpus", "memory"}
+GPU_KIND = {"gpu_model", "gpu_memory"}
+PLACEMENT = SHAPE | GPU_KIND | {"node_label", "on_node", "exclude_node"}
+PER_GROUP = PLACEMENT | {"extra", "dep_group", "requirements", "python", "build_env", "interpreter", "env", "shell"}
 
 # Within each line, one way excludes the others.
 _WAYS = (
@@ -98,7 +143,7 @@ _WAYS = (
     ({"interpreter"}, {"requirements"}, {"extra", "dep_group"}),
     ({"interpreter"}, {"python", "build_env"}),
 )
-_ADD_UP = {"env_file", "secret", "include"}
+_ADD_UP = {"env_file", "secret", "include", "exclude_node"}
 
 
 def read_layer(table: object, where: Callable[[str], str]) -> dict[str, Any]:
@@ -126,6 +171,12 @@ def combine(*layers: Mapping[str, Any]) -> JobOptions:
 
 def as_flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def _node_names(typed: Sequence[str]) -> tuple[str, ...]:
+    """A comma separates names, except within a glob's brackets."""
+    names = (name.strip() for each in typed for name in re.findall(r"(?:\[[^][]*\]|[^,])+", each))
+    return tuple(dict.fromkeys(filter(None, names)))
 
 
 def _rivals(name: str) -> set[str]:

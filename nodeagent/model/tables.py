@@ -1,8 +1,10 @@
 """Reads what people write, in TOML or as keyword arguments, into dataclasses. Every mistake is named."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields
+from functools import partial
 from typing import Any, TypeVar
 
 from nodeagent.errors import RefusedError
@@ -63,12 +65,13 @@ def switch(value: Any) -> bool:
 
 
 def whole_number(least: int, most: int) -> Reader:
-    def read(value: Any) -> int:
-        if not str(value).strip().removeprefix("-").isdecimal() or not least <= int(value) <= most:
-            raise ValueError(f"a whole number from {least} to {most}")
-        return int(value)
+    return partial(_whole_number, least, most)  # Not a closure: the job files' schema reads the bounds.
 
-    return read
+
+def _whole_number(least: int, most: int, value: Any) -> int:
+    if not re.fullmatch(r"\s*[-+]?\d{1,30}\s*", str(value)) or not least <= int(value) <= most:
+        raise ValueError(f"a whole number from {least} to {most}")
+    return int(value)
 
 
 def cpu_count(value: Any) -> float:

@@ -182,7 +182,8 @@ class Agent:
         self._handle(events.CodeFetched(attempt_id))
 
     async def _supervise(self, attempt_id: str, launch: Launch, snapshot: IO[bytes] | None) -> None:
-        node = replace(self._node, millicpus=self.core.inventory.millicpus)
+        host = self.core.inventory
+        node = replace(self._node, millicpus=host.millicpus, gpu_cpus={gpu.uuid: gpu.cpus for gpu in host.gpus})
         warnings = filter(None, [node.warning, shared_memory.launch_warning(launch, node)])
         node = replace(node, warning="; ".join(warnings) or None)
         ends_with = os.getpid() if self._lifetime.embedded or launch.is_prefetch else None

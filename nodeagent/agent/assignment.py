@@ -24,6 +24,7 @@ class NodeSettings:
     uv_cache: str
     ports: tuple[int, ...]  # The first and last of the pool.
     millicpus: int = 0
+    gpu_cpus: Mapping[str, str] = field(default_factory=dict)  # By UUID: the CPUs near each GPU, as Linux lists them.
     simulated: bool = False
     warning: str | None = None
     env: Mapping[str, str] = field(default_factory=dict)
@@ -50,6 +51,10 @@ class NodeSettings:
     def records(self) -> Path:
         """A folder for each attempt whose result has not been acknowledged."""
         return Path(self.state_dir, "attempts")
+
+    def job_cache(self, venv_key: str) -> Path:
+        """For what jobs with the same venv keep between them."""
+        return Path(self.cache_dir, "jobs", venv_key)
 
     def workspace(self, attempt_id: str) -> "Workspace":
         return Workspace(self.files / "work" / attempt_id)

@@ -37,11 +37,14 @@ class Limits:
     @classmethod
     def of(cls, assignment: Assignment) -> "Limits":
         """A simulated node's default shares are made up."""
-        bundles, shape = assignment.launch.bundles, assignment.launch.spec.group.shape
+        bundles, groups = assignment.launch.bundles, assignment.launch.spec.groups
+        shapes = [groups[bundle.group].shape for bundle in bundles if groups[bundle.group].colocate is None]
         real = not assignment.node.simulated
         return cls(
-            sum(bundle.memory_bytes for bundle in bundles) if real or shape.memory_bytes else 0,
-            sum(bundle.millicpus for bundle in bundles) if real or shape.millicpus else 0,
+            sum(bundle.memory_bytes for bundle in bundles)
+            if real or all(shape.memory_bytes for shape in shapes)
+            else 0,
+            sum(bundle.millicpus for bundle in bundles) if real or all(shape.millicpus for shape in shapes) else 0,
         )
 
 

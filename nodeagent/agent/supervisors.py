@@ -94,7 +94,8 @@ class Supervisors:
             try:
                 account = await asyncio.to_thread(accounts.account_for, self._run_as, launch.user)
                 node, theirs = assignment.node, self._tenants.admit(account)
-                assignment = replace(assignment, node=replace(theirs, millicpus=node.millicpus, warning=node.warning))
+                theirs = replace(theirs, millicpus=node.millicpus, gpu_cpus=node.gpu_cpus, warning=node.warning)
+                assignment = replace(assignment, node=theirs)
             except RefusedError as error:
                 failure = Failure(assignment.node.name, error.message, "no_account", hint=error.hint)
                 self._refused[attempt_id] = replace(record.first_report(attempt_id), phase=Phase.ENDED, failure=failure)

@@ -64,6 +64,7 @@ class Remit:
             user=known.user,
             output_dir=report.output_dir and self.output_dir,
             workers=tuple(workers[rank] for rank in self.ranks if rank in workers),
+            endpoints=tuple(each for each in report.endpoints if each.rank in self.ranks),
             failure=failure,
         )
 

@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import groupby
 
-from nodeagent.model.attempt import Bundle, Goal, Phase, Report
+from nodeagent.model.attempt import MAX_ENDPOINTS, Bundle, Endpoint, Goal, GroupAddress, Phase, Report, Span
+from nodeagent.model.net import join_address
+from nodeagent.model.resolution import merged
 from nodeagent.model.status import Failure, Reason
 from nodeagent.model.units import counted
 
@@ -39,6 +42,21 @@ class Attempt:
         for bundle in self.bundles:
             nodes.setdefault(bundle.node, []).append(bundle)
         return nodes
+
+    @cached_property
+    def spans(self) -> tuple[Span, ...]:
+        """For each group."""
+        groups = (list(bundles) for _, bundles in groupby(self.bundles, lambda bundle: bundle.group))
+        return tuple(
+            Span(own[0].index, own[0].first_rank, len(own), sum(b.workers for b in own), len({b.node for b in own}))
+            for own in groups
+        )
+
+    @cached_property
+    def addresses(self) -> tuple[GroupAddress, ...]:
+        """For each group. Not to be asked before every node is prepared."""
+        known = {each.rank: each for report in self.reports.values() for each in report.endpoints}
+        return tuple(_address([known[rank] for rank in span.ranks if rank in known]) for span in self.spans)
 
     @cached_property
     def world_size(self) -> int:
@@ -81,12 +99,12 @@ class Attempt:
 
     def is_news(self, node: str, report: Report) -> bool:
         """A restarted agent knows less than we do, until its supervisor speaks."""
-        if (last := self.reports.get(node)) is None or (report.resolution and not self.resolution):
+        if (last := self.reports.get(node)) is None or merged(self.resolution, report.resolution) != self.resolution:
             return True
         return last.phase is not Phase.ENDED and report.phase >= last.phase and self._kept(node, report) != last
 
     def record(self, node: str, report: Report) -> None:
-        self.resolution = self.resolution or report.resolution
+        self.resolution = merged(self.resolution, report.resolution)
         self.reports[node] = self._kept(node, report)
 
     def all_reached(self, phase: Phase) -> bool:
@@ -101,4 +119,14 @@ class Attempt:
         return [node for node in self.nodes if not self.has_ended_on(node) and node not in written_off]
 
     def _kept(self, node: str, report: Report) -> Report:
-        return replace(report, workers=report.workers or self.report_of(node).workers, resolution=None, log_ends=())
+        last = self.report_of(node)
+        workers, finished = report.workers or last.workers, report.finished or last.finished
+        return replace(report, workers=workers, finished=finished, resolution=None, log_ends=())
+
+
+def _address(endpoints: list[Endpoint]) -> GroupAddress:
+    if not endpoints:  # A supervisor under its job's own account can report anything.
+        return GroupAddress()
+    first, listed = endpoints[0], endpoints if len(endpoints) <= MAX_ENDPOINTS else []
+    text = ",".join(join_address(each.address, each.port) for each in listed)
+    return GroupAddress(first.address, first.port, first.master_port, text)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
-from nodeagent.coordinator import retries
+from nodeagent.coordinator import ranks, retries
 from nodeagent.coordinator.attempt import Attempt
 from nodeagent.model.attempt import Goal, Phase, Report
 from nodeagent.model.spec import JobSpec
@@ -95,6 +95,10 @@ class Job:
         self._attempt.finishing |= report.phase is Phase.ENDED
         if any(worker.pid for worker in report.workers):
             self._mark_started(now)
+        if self._only_services_are_left:  # What becomes of them is no longer the job's result.
+            return
+        if report.failure:
+            report = replace(report, failure=ranks.for_users(self.spec, self._attempt, report.failure))
         if report.failure and report.failure.code == "state_lost" and self.held:
             self.interrupt(replace(report.failure, message="it ended after the backup was made; its result is unknown"))
         elif report.failure and report.failure.code in ("state_lost", "gpu_fault"):
@@ -144,9 +148,18 @@ class Job:
         assert self.attempt is not None
         return self.attempt
 
+    @property
+    def _only_services_are_left(self) -> bool:
+        attempt, groups = self._attempt, self.spec.groups
+        at_work = (bundle.node for bundle in attempt.bundles if not groups[bundle.group].service)
+        has_services = any(group.service for group in groups)
+        return has_services and self.outcome is None and all(attempt.report_of(node).finished for node in at_work)
+
     def _move_on(self, in_touch: bool, now: float) -> None:
         attempt = self._attempt
-        if self.spec.cluster is None and attempt.exited_cleanly:
+        if self._only_services_are_left:
+            self._stop(JobState.SUCCEEDED, Reason("succeeded", "every worker that is not a service exited with code 0"))
+        elif self.spec.cluster is None and attempt.exited_cleanly:
             who = "the driver" if self.spec.ray else "every worker"
             self._stop(JobState.SUCCEEDED, Reason("succeeded", f"{who} exited with code 0"))
         elif in_touch and attempt.goal is Goal.PREPARE and attempt.all_reached(Phase.PREPARED):

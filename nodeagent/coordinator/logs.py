@@ -4,7 +4,9 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 
+from nodeagent.coordinator import ranks
 from nodeagent.coordinator.attempt import Attempt
 from nodeagent.coordinator.fleet import Fleet
 from nodeagent.coordinator.job import Job
@@ -30,17 +32,14 @@ async def read_logs(
     resume: Sequence[LogChunk] = (),
 ) -> AsyncGenerator[LogChunk]:
     job = fleet.job(name)
-    if group not in (None, job.spec.group.name):
-        raise NotFoundError(f"job {job.id} has no group {group!r}", hint=f"--group {job.spec.group.name}")
+    groups = [each.name for each in job.spec.groups]
+    if group not in (None, *groups):
+        raise NotFoundError(f"job {job.id} has no group {group!r}", hint=f"--group {' or '.join(groups)}")
     attempt = await _once_running(fleet, job, number or len(job.attempts) or 1) if follow else attempt_of(job, number)
     if attempt is None:
         return
-    nodes = [node for node, bundles in attempt.nodes.items() if rank is None or any(rank in b.ranks for b in bundles)]
-    if not nodes and job.spec.cluster:
-        raise NotFoundError(f"job {job.id} is a lasting cluster, and has no ranks", hint="ray job logs")
-    if not nodes:
-        raise NotFoundError(f"job {job.id} has no rank {rank}; its ranks are 0 to {attempt.world_size - 1}")
-    logs = [_NodeLogs(fleet, job, attempt, node, rank, resume) for node in nodes]
+    queries = _queries(job, attempt, group, rank)
+    logs = [_NodeLogs(fleet, job, attempt, node, query, resume) for node, query in queries.items()]
     at_once = follow and not _is_over(job, attempt)
     async with aclosing(merged([log.read(follow) for log in logs], at_once=at_once)) as chunks:
         async for chunk in chunks:
@@ -61,6 +60,23 @@ async def follow_retries(fleet: Fleet, job: Job) -> AsyncGenerator[LogChunk]:
         number += 1
 
 
+def _queries(job: Job, attempt: Attempt, group: str | None, rank: int | None) -> dict[str, LogsQuery]:
+    """For each node that has some of what is wanted. A group's logs come with its nodes' set-up logs."""
+    several = len(job.spec.groups) > 1
+    if rank is None and not (several and group):
+        return dict.fromkeys(attempt.nodes, LogsQuery(attempt.id))
+    theirs = ranks.of_group(job.spec, attempt, group)
+    held = {node: [r for b in bundles for r in b.ranks if r in theirs] for node, bundles in attempt.nodes.items()}
+    if rank is None:
+        return {node: LogsQuery(attempt.id, names=(SETUP_LOG, *map(str, own))) for node, own in held.items() if own}
+    if job.spec.cluster:
+        raise NotFoundError(f"job {job.id} is a lasting cluster, and has no ranks", hint="ray job logs")
+    if not 0 <= rank < len(theirs):
+        whose = f"the group {group or job.spec.group.name} of job {job.id}" if several else f"job {job.id}"
+        raise NotFoundError(f"{whose} has no rank {rank}; its ranks are 0 to {len(theirs) - 1}")
+    return {node: LogsQuery(attempt.id, str(theirs[rank])) for node, own in held.items() if theirs[rank] in own}
+
+
 async def _once_running(fleet: Fleet, job: Job, number: int) -> Attempt | None:
     """Until then, a node may still decline it, and another placement get its number."""
     async with aclosing(fleet.watch(job.id)) as changes:
@@ -77,14 +93,14 @@ def _is_over(job: Job, attempt: Attempt) -> bool:
 
 class _NodeLogs:
     def __init__(
-        self, fleet: Fleet, job: Job, attempt: Attempt, node: str, rank: int | None, resume: Sequence[LogChunk]
+        self, fleet: Fleet, job: Job, attempt: Attempt, node: str, query: LogsQuery, resume: Sequence[LogChunk]
     ) -> None:
         self._fleet, self._job, self._attempt, self._node = fleet, job, attempt, node
-        self._name = None if rank is None else str(rank)
-        self._offsets = {SETUP_LOG if at.rank is None else str(at.rank): at.offset for at in resume if at.node == node}
+        self._query = query
+        self._offsets = {self._name_of(at): at.offset for at in resume if at.node == node}
 
     async def read(self, follow: bool) -> AsyncGenerator[LogChunk]:
-        query = LogsQuery(self._attempt.id, self._name, self._offsets, follow)
+        query = replace(self._query, offsets=self._offsets, follow=follow)
         while True:
             try:
                 async with aclosing(self._fleet.links.ask(self._node, logs=query)) as pieces:
@@ -115,7 +131,7 @@ class _NodeLogs:
         """What the coordinator has beyond what was read."""
         for end in self._fleet.store.log_ends(self._attempt.id, self._node):
             read = self._offsets.get(end.name, 0)
-            if self._name in (None, end.name) and (data := to_bytes(end.text)[max(read - end.offset, 0) :]):
+            if self._query.wants(end.name) and (data := to_bytes(end.text)[max(read - end.offset, 0) :]):
                 if end.offset > read:
                     notice = f"\n[nodeagent: the {format_size(end.offset - read)} before this {whereabouts}]\n".encode()
                     yield Piece(notice, end.name, max(end.offset - len(notice), 0))
@@ -123,5 +139,10 @@ class _NodeLogs:
 
     def _chunk(self, piece: Piece) -> LogChunk:
         self._offsets[piece.name] = piece.offset + len(piece.data)
-        rank = None if piece.name == SETUP_LOG else int(piece.name)
-        return LogChunk(self._node, rank, piece.offset, piece.data, self._attempt.number)
+        number = None if piece.name == SETUP_LOG else int(piece.name)
+        group, rank = ranks.within_group(self._job.spec, self._attempt, number)
+        return LogChunk(self._node, rank, piece.offset, piece.data, self._attempt.number, group)
+
+    def _name_of(self, chunk: LogChunk) -> str:
+        first = ranks.of_group(self._job.spec, self._attempt, chunk.group).start
+        return SETUP_LOG if chunk.rank is None else str(first + chunk.rank)

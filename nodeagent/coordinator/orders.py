@@ -27,8 +27,10 @@ class FleetSettings:
 def order_for(job: Job, node: Node, settings: FleetSettings, secrets: Mapping[str, str]) -> Order:
     attempt, spec = job.attempt, job.spec
     assert attempt is not None
+    several = len(spec.groups) > 1
     if attempt.goal is not Goal.PREPARE:
-        knows_better = attempt.restored and attempt.report_of(node.name).phase >= Phase.RUNNING
+        running = attempt.report_of(node.name).phase >= Phase.RUNNING
+        knows_better = attempt.restored and running
         return Order(
             attempt.id,
             attempt.goal_for(node.name, spec.ray),
@@ -37,11 +39,12 @@ def order_for(job: Job, node: Node, settings: FleetSettings, secrets: Mapping[st
             time_limit=None if knows_better else spec.time_limit,
             lease_until=_lease_until(job, node),
             save_stacks=attempt.stalled,
+            addresses=attempt.addresses if several and attempt.goal is Goal.RUN and not running else (),
         )
     launch = Launch(
         job_id=job.id,
         attempt=attempt.number,
-        spec=spec,
+        spec=spec if several else _for_any_agent(spec),
         bundles=tuple(attempt.nodes[node.name]),
         bundle_count=len(attempt.bundles),
         node_count=len(attempt.nodes),
@@ -51,6 +54,7 @@ def order_for(job: Job, node: Node, settings: FleetSettings, secrets: Mapping[st
         secrets=secrets,
         ray_token=job.ray_token,
         user=job.user,
+        spans=attempt.spans if several else (),
     )
     return Order(attempt.id, attempt.goal, None if job.held else launch, attempt.resolution)
 
@@ -68,6 +72,11 @@ def heartbeat_for(node: Node) -> float | None:
 def certain_death(spec: JobSpec) -> float | None:
     """The seconds of a node's silence after which a leased attempt cannot be running there."""
     return (spec.lease + spec.grace) * (1 + _CLOCK_DRIFT) + _LEASE_MARGIN if spec.lease else None
+
+
+def _for_any_agent(spec: JobSpec) -> JobSpec:
+    """An older agent does not know that a group has variables of its own."""
+    return replace(spec, env={**spec.env, **spec.group.env}) if spec.group.env else spec
 
 
 def _lease_until(job: Job, node: Node) -> float | None:

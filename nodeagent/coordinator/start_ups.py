@@ -65,8 +65,9 @@ class StartUps:
         while clock.phases and over[phase := clock.phases[0]]:
             self._phases.observe(now - clock.since, phase=phase)
             clock.since, clock.phases = now, clock.phases[1:]
-            if phase == _PREPARE and job.spec.group.venv.needs_building:
-                self._venvs.update((node, "miss" if r.venv_built else "hit") for node, r in attempt.reports.items())
+            if phase == _PREPARE:
+                nodes = {b.node for b in attempt.bundles if job.spec.groups[b.group].venv.needs_building}
+                self._venvs.update((node, "miss" if attempt.report_of(node).venv_built else "hit") for node in nodes)
 
 
 def queued_at(job: Job) -> float:

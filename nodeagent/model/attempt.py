@@ -15,6 +15,7 @@ from nodeagent.model.spec import JobSpec
 from nodeagent.model.status import Failure
 
 SETUP_LOG = "setup"  # The name of the set-up script's log. The others are named by rank.
+MAX_ENDPOINTS = 1024  # A larger group's are not listed: they go into one variable, and to every node.
 
 
 class Goal(IntEnum):
@@ -50,6 +51,41 @@ class Bundle:
 
 
 @dataclass(frozen=True)
+class Span:
+    """One group's part of an attempt, over all nodes."""
+
+    first_bundle: int
+    first_rank: int
+    bundles: int
+    workers: int
+    nodes: int
+
+    @property
+    def ranks(self) -> range:
+        return range(self.first_rank, self.first_rank + self.workers)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Where one worker of a job of several groups may serve."""
+
+    rank: int
+    address: str
+    port: int
+    master_port: int | None = None  # For the first of a group: that group's rendezvous.
+
+
+@dataclass(frozen=True)
+class GroupAddress:
+    """Where a group is found: its first worker's endpoint and, up to MAX_ENDPOINTS, a list of all."""
+
+    address: str = ""
+    port: int = 0
+    master_port: int | None = None
+    endpoints: str = ""  # HOST:PORT for each rank, with commas between.
+
+
+@dataclass(frozen=True)
 class Launch:
     """All that one node needs to know in order to prepare its part of an attempt.
 
@@ -68,6 +104,7 @@ class Launch:
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
     ray_token: str = field(default="", repr=False)
     user: str = ""  # Who submitted the job.
+    spans: tuple[Span, ...] = ()  # For each group, in a job of several.
 
     @property
     def is_prefetch(self) -> bool:
@@ -79,8 +116,19 @@ class Launch:
 
     @property
     def is_first(self) -> bool:
-        """The first node resolves unlocked dependencies, and hosts the rendezvous or the Ray head."""
-        return any(bundle.index == 0 for bundle in self.bundles)
+        return self.leads(0)
+
+    @property
+    def groups(self) -> list[int]:
+        """Those that this node needs the venvs of, by their places in the spec."""
+        return sorted({bundle.group for bundle in self.bundles} or range(len(self.spec.groups)))
+
+    def span(self, group: int) -> Span:
+        return self.spans[group] if self.spans else Span(0, 0, self.bundle_count, self.world_size, self.node_count)
+
+    def leads(self, group: int) -> bool:
+        """A group's first node resolves its unlocked dependencies, and hosts its rendezvous or the Ray head."""
+        return any(bundle.index == self.span(group).first_bundle for bundle in self.bundles)
 
     @property
     def gpus(self) -> dict[str, int]:
@@ -93,17 +141,18 @@ class Order:
     attempt_id: str
     goal: Goal
     launch: Launch | None = None  # Only while the goal is PREPARE, like the resolution.
-    resolution: str | None = None  # The versions that the first node chose, where there is no lockfile.
+    resolution: str | None = None  # The versions chosen where there is no lockfile. See `model.resolution`.
     master_address: str | None = None  # The first node's, with its leased port; from JOIN on.
     master_port: int | None = None
     time_limit: float | None = None  # Seconds from the start of the workers. Unset leaves the limit as it is.
     lease_until: float | None = None  # From JOIN on, on the node's own clock (CLOCK_BOOTTIME).
     save_stacks: bool = False  # The job has stalled. Done once, and before any signal.
+    addresses: tuple[GroupAddress, ...] = ()  # For each group of several: with RUN, until the node's workers run.
 
 
 @dataclass(frozen=True)
 class WorkerReport:
-    rank: int
+    rank: int  # Through the whole job, as everywhere between a node and the coordinator.
     pid: int | None = None
     exit_code: int | None = None
 
@@ -125,7 +174,7 @@ class Report:
     phase: Phase = Phase.PREPARING
     gpu_uuids: tuple[str, ...] = ()
     progress: str | None = None  # What a slow step is doing, for the user.
-    resolution: str | None = None  # From the first node, until the goal moves past PREPARE.
+    resolution: str | None = None  # From a group's first node, until the goal moves past PREPARE.
     port: int | None = None  # From the first node: the rendezvous port, or the Ray head's.
     dashboard_port: int | None = None  # From a Ray head that has a dashboard.
     versions: str | None = None  # For Ray jobs: "Ray 2.52.0 on Python 3.12.3". All nodes must agree.
@@ -142,3 +191,5 @@ class Report:
     kept_until: float | None = None  # With ENDED: when its logs and other files may be removed from the node.
     log_ends: tuple[LogEnd, ...] = ()
     user: str = ""  # Who submitted the job, for the metrics of an agent that adopts the attempt.
+    endpoints: tuple[Endpoint, ...] = ()  # From PREPARED on, in a job of several groups.
+    finished: bool = False  # Every worker here that is not a service has exited with 0, without being asked to stop.

@@ -72,6 +72,10 @@ class LogsQuery:
     name: str | None = None  # One log: a rank, or "setup". None is all of them.
     offsets: Mapping[str, int] = field(default_factory=dict)  # Where to resume, by name.
     follow: bool = False
+    names: tuple[str, ...] = ()  # Only these, if any are given: one group's, in a job of several.
+
+    def wants(self, name: str) -> bool:
+        return self.name in (None, name) and (not self.names or name in self.names)
 
 
 @dataclass(frozen=True)

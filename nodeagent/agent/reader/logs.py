@@ -57,7 +57,7 @@ def read_logs(workspace: Workspace, query: LogsQuery, ended_fd: int) -> Iterator
 
     def current_tails() -> Iterator[tuple[_Tail, StoredLog]]:
         logs = stored_logs(workspace.logs)
-        names = [name for name in logs if query.name in (None, name) and (name == SETUP_LOG or name.isdecimal())]
+        names = [name for name in logs if query.wants(name) and (name == SETUP_LOG or name.isdecimal())]
         for name in sorted(names, key=lambda name: -1 if name == SETUP_LOG else int(name)):
             yield tails.setdefault(name, _Tail(name, query.offsets.get(name, 0))), logs[name]
 

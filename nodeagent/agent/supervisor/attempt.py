@@ -9,7 +9,7 @@ from pathlib import Path
 
 from nodeagent.agent.assignment import KILLED, Assignment
 from nodeagent.agent.leases import Leases
-from nodeagent.agent.supervisor import ending, family, prepare, ray_node, variables
+from nodeagent.agent.supervisor import affinity, ending, endpoints, family, prepare, ray_node, variables
 from nodeagent.agent.supervisor.confinement import Confinement
 from nodeagent.agent.supervisor.limits import Lease, Silence, TimeLimit
 from nodeagent.agent.supervisor.logs import Log
@@ -21,9 +21,12 @@ from nodeagent.home import private_folder
 from nodeagent.model import codec
 from nodeagent.model.attempt import SETUP_LOG, Bundle, Goal, Order, Phase, Report
 from nodeagent.model.net import join_address
+from nodeagent.model.resolution import by_group, merged
 from nodeagent.raynode import ray_temp_dir
 
 _STACKS_PATIENCE = 4.0
+
+_Start = tuple[int, Bundle, Mapping[str, str], set[int]]  # A worker's rank, bundle, variables and CPUs.
 
 
 class _Stopped(Exception):
@@ -52,10 +55,10 @@ class Supervisor:
         spec = self._launch.spec
         self._reactor = reactor = Reactor(self._on_killed, before_exec=confinement.enter if confinement else None)
         self._reporter = reporter = Reporter(assignment, reactor, listener_fd, report, self._on_order)
-        self._workers = Workers(assignment, reactor, reporter)
+        self._silence = Silence(reactor, reporter, spec.stall, assignment.workspace.progress)
+        self._workers = Workers(assignment, reactor, reporter, self._silence.on_output)
         self._time_limit = TimeLimit(reactor, reporter, spec.warning, self._workers.warn)
         self._lease = Lease(reactor, reporter, spec)
-        self._silence = Silence(reactor, reporter, spec.stall, assignment.workspace.progress)
         self._end_with(guard_gone, self._on_killed)
 
     def run(self) -> None:
@@ -86,7 +89,8 @@ class Supervisor:
         self._reporter.update(
             phase=Phase.PREPARED,
             progress=None,
-            port=ports[0] if self._launch.is_first else None,
+            port=ports[0] if self._launch.is_first and not self._launch.spans else None,
+            endpoints=endpoints.hand_out(self._assignment, ports) if self._launch.spans else (),
             dashboard_port=ray_node.dashboard_port(own_head, ports) if own_head else None,
             versions=prepared.ray.versions if prepared.ray else None,
             venv_built=prepared.venv_built,
@@ -95,9 +99,9 @@ class Supervisor:
         self._until(lambda: self._order.goal > Goal.PREPARE)
         self._reporter.note(resolution=None)
         if prepared.ray:
-            self._run_on_ray(prepared.ray, prepared.env, ports)
+            self._run_on_ray(prepared.ray, prepared.envs[0], ports)
         else:
-            self._run_processes(prepared.env)
+            self._run_processes(dict(zip(self._launch.groups, prepared.envs, strict=True)))
 
     def _take_leases(self) -> list[int]:
         for uuid, index in self._launch.gpus.items():
@@ -105,7 +109,10 @@ class Supervisor:
                 self._reporter.note(declined=f"another fleet or run on the host holds GPU {index}")
                 raise _Stopped
         launch, pool = self._launch, self._assignment.node.ports
-        count = ray_node.port_count(launch.is_head) if launch.spec.ray and launch.bundles else int(launch.is_first)
+        if launch.spec.ray and launch.bundles:
+            count = ray_node.port_count(launch.is_head)
+        else:
+            count = endpoints.port_count(launch) if launch.spans else int(launch.is_first)
         ports = self._leases.take_ports(count, (pool[0], pool[1]))
         if len(ports) < count:
             message = f"the job needs {count} ports, and {len(ports)} of {pool[0]}-{pool[1]} are free"
@@ -120,9 +127,14 @@ class Supervisor:
         log = self._log(workspace.log(SETUP_LOG), reporter.on_output)
         if warning := self._assignment.node.warning:
             log.write(f"warning: {warning}\n".encode())
-        if not (self._launch.spec.group.venv.locked or self._launch.is_first or self._launch.is_prefetch):
-            self._until(lambda: self._order.resolution is not None)
+        ours, awaited = prepare.unlocked(self._launch)
+        if ours and not awaited <= by_group(self._order.resolution).keys():
+            self._run_preparer(log)  # It only resolves: the node that we wait for may be waiting for us.
+        self._until(lambda: awaited <= by_group(self._order.resolution).keys())
+        return self._run_preparer(log)
 
+    def _run_preparer(self, log: Log) -> prepare.Prepared:
+        reporter = self._reporter
         results: list[prepare.Prepared] = []
 
         def on_update(line: bytes) -> None:
@@ -135,9 +147,9 @@ class Supervisor:
             else:
                 reporter.update(progress=update.progress, resolution=update.resolution or reporter.report.resolution)
 
-        pipe = prepare.fork(
-            self._reactor, self._assignment, self._confinement, self._snapshot_fd, self._order.resolution, log.writer
-        )
+        snapshot_fd, self._snapshot_fd = self._snapshot_fd, None
+        resolution = merged(self._order.resolution, reporter.report.resolution)
+        pipe = prepare.fork(self._reactor, self._assignment, self._confinement, snapshot_fd, resolution, log.writer)
         updates = Lines(self._reactor, pipe, on_update)
         self._until(lambda: results or not updates.open)
         if not results:
@@ -146,14 +158,16 @@ class Supervisor:
         log.drain()
         return results[0]
 
-    def _run_processes(self, node_env: Mapping[str, str]) -> None:
-        address, port = self._order.master_address, self._order.master_port
-        assert address is not None and port is not None
-        self._run_workers(
-            (rank, bundle, {**node_env, **variables.for_rank(self._assignment, bundle, rank, address, port)})
-            for bundle in self._launch.bundles
-            for rank in bundle.ranks
-        )
+    def _run_processes(self, envs: Mapping[int, Mapping[str, str]]) -> None:
+        """`envs` is by group."""
+        assignment, order = self._assignment, self._order
+        own = {endpoint.rank: endpoint for endpoint in self._reporter.report.endpoints}
+
+        def worker(rank: int, bundle: Bundle) -> _Start:
+            env = {**envs[bundle.group], **variables.for_rank(assignment, bundle, rank, order, own.get(rank))}
+            return rank, bundle, env, affinity.for_worker(assignment, bundle, rank, env)
+
+        self._run_workers(worker(rank, bundle) for bundle in self._launch.bundles for rank in bundle.ranks)
 
     def _run_on_ray(self, ray: ray_node.InstalledRay, node_env: Mapping[str, str], ports: list[int]) -> None:
         assignment, launch = self._assignment, self._launch
@@ -167,7 +181,8 @@ class Supervisor:
         command = ray_node.start_command(assignment, ray, head, ports)
         exits: list[int] = []
         start_env = ray_node.start_variables(assignment, ports) | env | variables.deadline(self._order.time_limit)
-        self._reactor.spawn(command, start_env, assignment.workdir, log.writer, exits.append)
+        cpus = affinity.near(assignment, list(launch.gpus), env)
+        self._reactor.spawn(command, start_env, assignment.workdir, log.writer, exits.append, cpus)
         self._until(lambda: exits)
         # `ray start` has exited, so its daemons are our children now, and their deaths reach us as any other.
         vital = {each.pid: each.name for each in family.children(os.getpid()) if each.name in ray_node.VITAL_PROCESSES}
@@ -181,16 +196,19 @@ class Supervisor:
         self._reporter.update(phase=Phase.JOINED)
 
         self._until(lambda: self._order.goal is Goal.RUN)
-        self._run_workers([(0, launch.bundles[0], env)] if launch.bundles[0].workers else [])
+        self._run_workers([(0, launch.bundles[0], env, cpus)] if launch.bundles[0].workers else [])
 
-    def _run_workers(self, workers: Iterable[tuple[int, Bundle, Mapping[str, str]]]) -> None:
+    def _run_workers(self, workers: Iterable[_Start]) -> None:
         deadline = variables.deadline(self._order.time_limit)
         if self._launch.is_first or not self._launch.spec.ray:  # Ray's other nodes stay up under the driver.
             self._time_limit.start()
-        for rank, bundle, env in workers:
+        for rank, bundle, env, cpus in workers:
             self._until(lambda: now() < self._lease.until)  # One that has passed fails the attempt at once.
-            log = self._log(self._assignment.workspace.log(str(rank)), self._on_worker_output)
-            if not self._workers.start(rank, bundle, {**env, **deadline}, log):
+            # A server's chatter says nothing of whether the work goes on.
+            is_service = self._launch.spec.groups[bundle.group].service
+            on_output = self._reporter.on_output if is_service else self._on_worker_output
+            log = self._log(self._assignment.workspace.log(str(rank)), on_output)
+            if not self._workers.start(rank, bundle, {**env, **deadline}, log, cpus):
                 raise _Stopped
         self._silence.start()
         self._reporter.record(phase=Phase.RUNNING)

@@ -1,4 +1,4 @@
-"""Gets a node ready for an attempt: code, venv, set-up script. It runs in a fork, so that a stop can kill it."""
+"""Gets a node ready for an attempt: code, venvs, set-up script. It runs in a fork, so that a stop can kill it."""
 
 import json
 import os
@@ -6,6 +6,7 @@ import shutil
 import stat
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from nodeagent.agent.assignment import OWNER_VARIABLE, Assignment, Places
@@ -15,6 +16,8 @@ from nodeagent.agent.supervisor.reactor import Reactor
 from nodeagent.errors import NodeagentError, RefusedError
 from nodeagent.home import user_name
 from nodeagent.model import codec
+from nodeagent.model.attempt import Launch
+from nodeagent.model.resolution import as_text, by_group
 from nodeagent.model.status import Failure
 from nodeagent.statedir import write_atomically
 from nodeagent.venvs.cache import Venv, VenvCache
@@ -25,7 +28,7 @@ _EXIT_REFUSED = 2
 
 @dataclass(frozen=True)
 class Prepared:
-    env: Mapping[str, str] = field(repr=False)
+    envs: tuple[Mapping[str, str], ...] = field(repr=False)  # For each of `Launch.groups`.
     venv_built: bool
     ray: ray_node.InstalledRay | None = None
 
@@ -40,6 +43,18 @@ class Update:
     failure: Failure | None = None
 
 
+def unlocked(launch: Launch) -> tuple[set[int], set[int]]:
+    """The groups whose dependencies this node resolves, and those whose resolutions it waits for."""
+    groups = {_owner(launch, group) for group in launch.groups if not launch.spec.groups[group].venv.locked}
+    ours = set(filter(launch.leads, groups))
+    return ours, set() if launch.is_prefetch else groups - ours
+
+
+def _owner(launch: Launch, group: int) -> int:
+    """Groups with equal venvs share that of the first of them."""
+    return launch.spec.venvs.index(launch.spec.groups[group].venv)
+
+
 def fork(
     reactor: Reactor,
     assignment: Assignment,
@@ -48,7 +63,10 @@ def fork(
     resolution: str | None,
     log_fd: int,
 ) -> int:
-    """Returns the pipe that its updates arrive on. The snapshot is the fork's from now on."""
+    """Returns the pipe that its updates arrive on. The snapshot is the fork's from now on.
+
+    If `resolution` lacks some that this node waits for, the fork only does its own resolving, and prepares nothing.
+    """
     reader, writer = os.pipe()
 
     def work() -> None:
@@ -93,53 +111,79 @@ class _Preparer:
             code.unpack(snapshot_fd, assignment.code)
         elif not assignment.workdir.is_dir():
             raise RefusedError(f"there is no folder {assignment.workdir}", hint="without --in-place, to ship the code")
+        resolutions, (ours, awaited) = by_group(resolution), unlocked(assignment.launch)
+        if not assignment.launch.is_prefetch and not assignment.workspace.places.exists():
+            self._lay_out_folders()
+        self._failure_code = "build_failed"
+        resolutions |= self._resolve(ours, resolutions)
+        if not awaited <= resolutions.keys():
+            return Prepared((), venv_built=False)
+        venvs = self._provide_venvs(resolutions)
+        built = any(venv.built for venv in venvs.values())
         if assignment.launch.is_prefetch:
-            return Prepared({}, self._provide_venvs(None).built)
-        self._lay_out_folders()
-        venv = self._provide_venvs(resolution)
-        job_cache = Path(assignment.node.cache_dir, "jobs", venv.key)
-        job_cache.mkdir(parents=True, exist_ok=True)
-        env = variables.for_node(assignment, venv.env, venv.path) | {"NODEAGENT_CACHE_DIR": str(job_cache)}
+            return Prepared((), built)
+        for venv in venvs.values():
+            assignment.node.job_cache(venv.key).mkdir(parents=True, exist_ok=True)
 
         self._failure_code = "setup_failed"
-        if self._spec.setup:
-            self._progress("sourcing the set-up script")
-            self._confinement.enter()  # Not before: other jobs may be waiting for the same venv.
-            env = setup.source(self._spec.setup, assignment, env, self._log_fd)
+        envs = self._variables(venvs)
         if self._spec.stall:
-            env = stacks.install_hook(assignment.workspace.scratch, env)
-        if snapshot_fd is not None:
+            envs = stacks.install_hook(assignment.workspace.scratch, envs)
+        if self._spec.code.snapshot:
             (assignment.workspace.scratch / LISTING_FILE).write_text(json.dumps(code.listing(assignment.code)))
         if not self._spec.ray:
-            return Prepared(env, venv.built)
+            return Prepared(tuple(envs), built)
 
         self._failure_code = "no_ray"
         # A set-up script that activates conda has chosen the driver's Python, and Ray must run under the same one.
-        python = shutil.which("python", path=env.get("PATH", "")) or str(venv.python)
-        ray = ray_node.inspect(python, env)
+        python = shutil.which("python", path=envs[0].get("PATH", "")) or str(venvs[0].python)
+        ray = ray_node.inspect(python, envs[0])
         if self._spec.cluster and assignment.launch.is_head and not ray.has_dashboard:
             raise RefusedError("`ray job submit` needs the dashboard, which this Ray lacks", "depend on 'ray[default]'")
         self._share_build_settings()
-        return Prepared(env, venv.built, ray)
+        return Prepared(tuple(envs), built, ray)
 
-    def _provide_venvs(self, resolution: str | None) -> Venv:
-        """The job's own. Its worker groups' venvs are only built: they will find them in the cache."""
-        self._failure_code = "build_failed"
-        node, launch = self._assignment.node, self._assignment.launch
-        folder, scratch, spec = self._assignment.code, self._assignment.workspace.scratch, self._spec.group.venv
+    @cached_property
+    def _cache(self) -> VenvCache:
+        node = self._assignment.node
         settings = {**node.build_settings, OWNER_VARIABLE: self._assignment.attempt_id}  # Builds can be orphaned too.
-        cache = VenvCache(node.venv_cache, Path(node.uv_cache), settings, self._progress)
-        if not spec.locked and launch.is_first:
-            resolution = resolution or cache.resolve(spec, folder, launch.secrets)
-            self._tell(Update(resolution=resolution))
-        venv = cache.provide(spec, folder, resolution, launch.secrets, scratch / "venv")
+        return VenvCache(node.venv_cache, Path(node.uv_cache), settings, self._progress)
+
+    def _resolve(self, groups: set[int], known: Mapping[int, str]) -> dict[int, str]:
+        folder, secrets, found = self._assignment.code, self._assignment.launch.secrets, {}
+        for group in sorted(groups):
+            found[group] = known.get(group) or self._cache.resolve(self._spec.groups[group].venv, folder, secrets)
+            self._tell(Update(resolution=as_text(found)))
+        return found
+
+    def _provide_venvs(self, resolutions: Mapping[int, str]) -> dict[int, Venv]:
+        """By group. Those of a Ray job's worker groups are only built: they will find them in the cache."""
+        cache, launch = self._cache, self._assignment.launch
+        folder, scratch, made = self._assignment.code, self._assignment.workspace.scratch, {}
+        for owner in sorted({_owner(launch, group) for group in launch.groups}):
+            spec, thin = self._spec.groups[owner].venv, scratch / (f"venv-{owner}" if owner else "venv")
+            made[owner] = cache.provide(spec, folder, resolutions.get(owner), launch.secrets, thin)
         for number, other in enumerate(self._spec.group_venvs):
             theirs = cache.provide(other, folder, None, launch.secrets, scratch / f"group-venv-{number}")
             if self._spec.ray and not self._spec.setup:  # A set-up script may choose another Ray for the cluster.
-                ours, found = (ray_node.inspect(str(each.python), each.env).versions for each in (venv, theirs))
+                ours, found = (ray_node.inspect(str(each.python), each.env).versions for each in (made[0], theirs))
                 if found != ours:
                     raise RefusedError(f"a worker group's venv ({other}) has {found}, and the job's has {ours}")
-        return venv
+        return {group: made[_owner(launch, group)] for group in launch.groups}
+
+    def _variables(self, venvs: Mapping[int, Venv]) -> list[dict[str, str]]:
+        """For each group here. The set-up script is sourced in the first one's venv."""
+        assignment, groups = self._assignment, self._spec.groups
+        envs = {group: variables.for_group(assignment, group, venv, groups[group].env) for group, venv in venvs.items()}
+        if not self._spec.setup:
+            return list(envs.values())
+        self._progress("sourcing the set-up script")
+        self._confinement.enter()  # Not before: other jobs may be waiting for the same venv.
+        if len(groups) == 1:
+            return [setup.source(self._spec.setup, assignment, envs[0], self._log_fd)]
+        before = variables.for_group(assignment, min(venvs), venvs[min(venvs)], {})
+        after = setup.source(self._spec.setup, assignment, before, self._log_fd)
+        return [setup.carry_over(before, after, env, groups[g].env, venvs[g].path) for g, env in envs.items()]
 
     def _share_build_settings(self) -> None:
         """So that a worker group's venv is built as the job's own was, and found in the same cache."""

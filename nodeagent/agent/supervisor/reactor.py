@@ -8,7 +8,8 @@ import signal
 import subprocess
 import time
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from nodeagent.agent.supervisor import family
@@ -52,9 +53,22 @@ class Reactor:
         self._deadlines[callback] = deadline
 
     def spawn(
-        self, command: Sequence[str], env: Mapping[str, str], cwd: Path, output: int, on_exit: Callable[[int], None]
+        self,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        cwd: Path,
+        output: int,
+        on_exit: Callable[[int], None],
+        cpus: Collection[int] = (),
     ) -> int:
-        """Starts a process in a session of its own, and returns its pid."""
+        """Starts a process in a session of its own, bound to `cpus` if there are any, and returns its pid."""
+
+        def bind() -> None:
+            if self._before_exec:  # First, since a move to another cpuset undoes a binding.
+                self._before_exec()
+            with suppress(OSError):  # Unbound, it is only slower.
+                os.sched_setaffinity(0, cpus)
+
         process = subprocess.Popen(
             command,
             env=env,
@@ -63,7 +77,7 @@ class Reactor:
             stdout=output,
             stderr=output,
             start_new_session=True,
-            preexec_fn=self._before_exec,
+            preexec_fn=bind if cpus else self._before_exec,
         )
         process.returncode = 0  # Or Popen would try to reap it too, and take the real code from us.
         self.watch_child(process.pid, on_exit)

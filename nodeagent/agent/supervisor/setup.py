@@ -3,11 +3,13 @@
 import os
 import shutil
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 
 from nodeagent.agent.assignment import Assignment
 from nodeagent.errors import NodeagentError
 from nodeagent.model.spec import Setup
+
+_LISTS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH")
 
 
 def source(setup: Setup, assignment: Assignment, env: Mapping[str, str], log_fd: int) -> dict[str, str]:
@@ -38,3 +40,29 @@ def source(setup: Setup, assignment: Assignment, env: Mapping[str, str], log_fd:
     if not pairs:
         raise NodeagentError("the set-up script replaced its shell, so its exports are lost", hint="without `exec`")
     return {name: value for name, _, value in pairs if name not in ("_", "SHLVL", "PWD", "OLDPWD")}
+
+
+def carry_over(
+    before: Mapping[str, str],
+    after: Mapping[str, str],
+    env: Mapping[str, str],
+    own: Container[str],
+    venv: Sequence[str],
+) -> dict[str, str]:
+    """Does to one group's `env` what the script did to `before`. The group's `own` variables stand.
+
+    The folders of its `venv` come first on PATH, unless the script has chosen another Python.
+    """
+    result = dict(env)
+    for name in (name for name in {*before, *after} if before.get(name) != after.get(name)):
+        if name in _LISTS and name in after:
+            old, new, ours = (list(filter(None, each.get(name, "").split(":"))) for each in (before, after, env))
+            ahead = new[: new.index(old[0])] if old and old[0] in new else new
+            result[name] = ":".join([*ahead, *ours, *(entry for entry in new[len(ahead) :] if entry not in old)])
+        elif name in after and name not in own:
+            result[name] = after[name]
+        elif name not in own:
+            result.pop(name, None)
+    if shutil.which("python", path=before["PATH"]) == shutil.which("python", path=after.get("PATH", "")):
+        result["PATH"] = ":".join(dict.fromkeys([*venv, *result["PATH"].split(":")]))
+    return result

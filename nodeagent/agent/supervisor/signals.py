@@ -16,10 +16,10 @@ _WRAPPERS = frozenset({"flock", "time", "timeout", "uv"})
 _DATA_LOADER = "pt_data_worker"  # PyTorch raises an error in the trainer when one is killed.
 
 
-def warn(roots: Sequence[Process], number: int) -> None:
-    """Signals the topmost processes that handle it. If none does, the trainer gets it all the same."""
+def warn(roots: Sequence[Process], number: int, *, insist: bool = True) -> None:
+    """Signals the topmost processes that handle it. If none does, and we `insist`, the trainer gets it all the same."""
     listeners = [each for root in roots for each in _listeners(root, number)]
-    for process in listeners or [each for root in roots for each in _programs(root)]:
+    for process in listeners or [each for root in roots if insist for each in _programs(root)]:
         process.send(number)
 
 

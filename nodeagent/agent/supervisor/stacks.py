@@ -18,16 +18,16 @@ _SETTLED = 0.1  # A dump has no last line. It is whole once it has not grown for
 _RAYS_OWN = re.compile(r"IDLE.*|DashboardAgent|RuntimeEnvAgent")
 
 
-def install_hook(scratch: Path, env: Mapping[str, str]) -> dict[str, str]:
-    """Returns the variables under which any Python loads it. The job's own venv does even without them."""
+def install_hook(scratch: Path, envs: Iterable[Mapping[str, str]]) -> list[dict[str, str]]:
+    """Returns the variables under which any Python loads it. The job's own venvs do even without them."""
     (folder := scratch / "stack-hook").mkdir()
     start_up = f"import sys, {_MODULE}" + NEXT_SITECUSTOMIZE.format(folder=str(folder))
     (folder / "sitecustomize.py").write_text(start_up, encoding="utf-8")
     shutil.copyfile(stack_hook.__file__, folder / f"{_MODULE}.py")
-    for site in scratch.glob("venv/lib/*/site-packages"):  # For `PYTHONPATH=. python train.py`.
+    for site in scratch.glob("venv*/lib/*/site-packages"):  # For `PYTHONPATH=. python train.py`.
         shutil.copyfile(stack_hook.__file__, site / f"{_MODULE}.py")
         (site / f"{_MODULE}.pth").write_text(f"import {_MODULE}\n")
-    return {**env, "PYTHONPATH": os.pathsep.join(filter(None, [str(folder), env.get("PYTHONPATH")]))}
+    return [{**env, "PYTHONPATH": os.pathsep.join(filter(None, [str(folder), env.get("PYTHONPATH")]))} for env in envs]
 
 
 def by_rank(roots: Iterable[Process], owner: str) -> Iterator[tuple[str, Process]]:

@@ -5,15 +5,16 @@ import time
 from collections.abc import Mapping, Sequence
 
 from nodeagent.agent.assignment import OWNER_VARIABLE, Assignment
-from nodeagent.agent.supervisor import torchrun
+from nodeagent.agent.supervisor import endpoints, torchrun
 from nodeagent.home import user_name
-from nodeagent.model.attempt import Bundle
+from nodeagent.model.attempt import Bundle, Endpoint, Order
+from nodeagent.venvs.cache import Venv
 
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
-def for_node(assignment: Assignment, venv_env: Mapping[str, str], venv_path: Sequence[str]) -> dict[str, str]:
-    """What the set-up script starts from. Each part overrides those before it."""
+def for_group(assignment: Assignment, group: int, venv: Venv, own: Mapping[str, str]) -> dict[str, str]:
+    """A group's variables before the set-up script, with `own` over the job's. Each part overrides those before it."""
     launch, node = assignment.launch, assignment.node
     env = {
         "HOME": os.path.expanduser("~"),
@@ -27,20 +28,23 @@ def for_node(assignment: Assignment, venv_env: Mapping[str, str], venv_path: Seq
         **torchrun.patience(launch.spec.grace),
         # Like torchrun: otherwise each of a node's workers starts a thread for every core.
         **({"OMP_NUM_THREADS": "1"} if sum(bundle.workers for bundle in launch.bundles) > 1 else {}),
-        **venv_env,
+        **venv.env,
         **launch.fleet_env,
         **node.env,
         **launch.spec.env,
+        **own,
         **launch.secrets,
     }
-    env["PATH"] = os.pathsep.join([*venv_path, env["PATH"]])
-    if (ours := venv_env.get("PYTHONPATH")) and env["PYTHONPATH"] != ours:
+    env["PATH"] = os.pathsep.join([*venv.path, env["PATH"]])
+    if (ours := venv.env.get("PYTHONPATH")) and env["PYTHONPATH"] != ours:
         env["PYTHONPATH"] = os.pathsep.join([ours, env["PYTHONPATH"]])
     return env | {
         "NODEAGENT_JOB_ID": launch.job_id,
         "NODEAGENT_ATTEMPT": str(launch.attempt),
         "NODEAGENT_NODE": node.name,
-        "NODEAGENT_NUM_NODES": str(launch.node_count),
+        "NODEAGENT_NUM_NODES": str(launch.span(group).nodes),
+        "NODEAGENT_GROUP": launch.spec.groups[group].name,
+        "NODEAGENT_CACHE_DIR": str(node.job_cache(venv.key)),
         "NODEAGENT_CODE_DIR": str(assignment.code),
         "NODEAGENT_OUTPUT_DIR": str(assignment.output_dir),
         "NODEAGENT_SCRATCH_DIR": str(assignment.workspace.scratch),
@@ -54,7 +58,7 @@ def for_node(assignment: Assignment, venv_env: Mapping[str, str], venv_path: Seq
 
 def pinned(assignment: Assignment, bundles: Sequence[Bundle]) -> dict[str, str]:
     """Applied again after the set-up script, which must not widen what a job sees."""
-    gpus = sorted(pair for bundle in bundles for pair in zip(bundle.gpus, bundle.gpu_uuids, strict=True))
+    gpus = sorted({pair for bundle in bundles for pair in zip(bundle.gpus, bundle.gpu_uuids, strict=True)})
     return {
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         "CUDA_VISIBLE_DEVICES": ",".join(str(index) for index, _ in gpus),
@@ -68,22 +72,27 @@ def deadline(time_limit: float | None) -> dict[str, str]:
     return {} if time_limit is None else {"NODEAGENT_DEADLINE": str(int(time.time() + time_limit))}
 
 
-def for_rank(assignment: Assignment, bundle: Bundle, rank: int, address: str, port: int) -> dict[str, str]:
+def for_rank(assignment: Assignment, bundle: Bundle, rank: int, order: Order, own: Endpoint | None) -> dict[str, str]:
     """torchrun's variables for a worker, and the PET_ ones that a bare `torchrun` takes its own flags from."""
-    launch = assignment.launch
+    span = assignment.launch.span(bundle.group)
+    index, address, port = bundle.index - span.first_bundle, order.master_address, order.master_port
+    if order.addresses:
+        address, port = order.addresses[bundle.group].address, order.addresses[bundle.group].master_port
+    assert address is not None and port is not None
     numbers = {
-        "RANK": rank,
-        "WORLD_SIZE": launch.world_size,
+        "RANK": rank - span.first_rank,
+        "WORLD_SIZE": span.workers,
         "LOCAL_RANK": rank - bundle.first_rank,
         "LOCAL_WORLD_SIZE": bundle.workers,
-        "NODE_RANK": bundle.index,
-        "GROUP_RANK": bundle.index,
+        "NODE_RANK": index,
+        "GROUP_RANK": index,
         "MASTER_ADDR": address,
         "MASTER_PORT": port,
-        "PET_NNODES": launch.bundle_count,
-        "PET_NODE_RANK": bundle.index,
+        "PET_NNODES": span.bundles,
+        "PET_NODE_RANK": index,
         "PET_NPROC_PER_NODE": max(len(bundle.gpus), 1),
         "PET_MASTER_ADDR": address,
         "PET_MASTER_PORT": port,
+        **endpoints.variables(assignment.launch, order.addresses, own),
     }
     return {name: str(value) for name, value in numbers.items()} | pinned(assignment, [bundle])

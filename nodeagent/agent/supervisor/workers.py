@@ -1,7 +1,7 @@
 """This node's workers: starting them, signalling them, and noting how they exit."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,6 +12,7 @@ from nodeagent.agent.supervisor.logs import Log
 from nodeagent.agent.supervisor.reactor import Reactor, now
 from nodeagent.agent.supervisor.reporter import Reporter
 from nodeagent.model.attempt import Bundle, WorkerReport
+from nodeagent.model.spec import GroupSpec
 
 _STACKS_NOTICE = "\n[nodeagent: the job has stalled; its stacks follow]\n"
 _HOLD_MARGIN = 2.0  # Seconds before torchrun's own timer at which it is held back.
@@ -19,15 +20,19 @@ _HOLD_MARGIN = 2.0  # Seconds before torchrun's own timer at which it is held ba
 
 @dataclass
 class _Worker:
+    group: GroupSpec
+    rank: int  # Within its group.
     bundle: Bundle
     log: Log
     report: WorkerReport
 
 
 class Workers:
-    def __init__(self, assignment: Assignment, reactor: Reactor, reporter: Reporter) -> None:
+    def __init__(
+        self, assignment: Assignment, reactor: Reactor, reporter: Reporter, on_progress: Callable[[], None]
+    ) -> None:
         self._assignment, self._reactor, self._reporter = assignment, reactor, reporter
-        self._spec = assignment.launch.spec
+        self._spec, self._on_progress = assignment.launch.spec, on_progress
         self._supervisor = os.getpid()
         self._workers: list[_Worker] = []
 
@@ -40,15 +45,18 @@ class Workers:
         """Never, on a Ray node that has no driver."""
         return bool(self._workers) and all(report.exit_code is not None for report in self._reports)
 
-    def start(self, rank: int, bundle: Bundle, env: Mapping[str, str], log: Log) -> bool:
+    def start(self, rank: int, bundle: Bundle, env: Mapping[str, str], log: Log, cpus: Collection[int]) -> bool:
         """Says whether it could."""
-        command = self._spec.group.command
-        self._workers.append(worker := _Worker(bundle, log, WorkerReport(rank)))
+        group, span = self._spec.groups[bundle.group], self._assignment.launch.span(bundle.group)
+        self._workers.append(worker := _Worker(group, rank - span.first_rank, bundle, log, WorkerReport(rank)))
+        command, on_exit = group.command, partial(self._exited, worker)
         try:
-            pid = self._reactor.spawn(command, env, self._assignment.workdir, log.writer, partial(self._exited, worker))
+            pid = self._reactor.spawn(command, env, self._assignment.workdir, log.writer, on_exit, cpus)
         except OSError as error:
             missing = isinstance(error, FileNotFoundError)
-            message = f"rank {rank} cannot run {command[0]}: {'no such command' if missing else error.strerror}"
+            message = (
+                f"{self._name(worker)} cannot run {command[0]}: {'no such command' if missing else error.strerror}"
+            )
             hint = f"python {command[0]}" if command[0].endswith(".py") else "--shell" if " " in command[0] else None
             self._note_exit(worker, 127 if missing else 126, message, hint)  # As a shell's.
             return False
@@ -58,8 +66,9 @@ class Workers:
 
     def warn(self, number: int) -> None:
         def send() -> None:
-            for _, roots in self._running(family.children(self._supervisor)):
-                signals.warn(roots, number)
+            for worker, roots in self._running(family.children(self._supervisor)):
+                # A service that died of the warning would fail the gang just as it saves.
+                signals.warn(roots, number, insist=not worker.group.service)
 
         self._in_fork(send)
 
@@ -97,7 +106,8 @@ class Workers:
             if self._spec.ray:
                 own = [("driver", each) for each in family.walk(roots)]
             else:
-                own = list(stacks.by_rank(roots, f"rank-{worker.report.rank}"))
+                prefix = f"{worker.group.name}-" if len(self._spec.groups) > 1 else ""
+                own = [(prefix + owner, each) for owner, each in stacks.by_rank(roots, f"rank-{worker.rank}")]
             owned += own
             logs[worker.log] = dict.fromkeys(owner for owner, _ in own + actors)
         texts, node = stacks.collect(owned), self._assignment.node.name
@@ -115,12 +125,20 @@ class Workers:
             return
         on_done()
 
+    def _name(self, worker: _Worker) -> str:
+        return f"rank {worker.rank} of {worker.group.name}" if len(self._spec.groups) > 1 else f"rank {worker.rank}"
+
     def _exited(self, worker: _Worker, status: int) -> None:
-        who = "the driver" if self._spec.ray else f"rank {worker.report.rank}"
+        who = "the driver" if self._spec.ray else self._name(worker)
         self._note_exit(worker, 128 - status if status < 0 else status, f"{who} {family.describe_exit(status)}")
 
     def _note_exit(self, worker: _Worker, exit_code: int, message: str, hint: str | None = None) -> None:
         worker.report = replace(worker.report, exit_code=exit_code)
+        if exit_code == 0 and not (self._reporter.stopping or worker.group.service):
+            self._on_progress()
+            self._reporter.note(
+                finished=all(each.group.service or each.report.exit_code == 0 for each in self._workers)
+            )
         if exit_code == 0 or self._reporter.stopping:
             self._reporter.record(workers=self._reports)
             return

@@ -321,6 +321,105 @@ class Bundle(_message.Message):
 Global___Bundle: _TypeAlias = Bundle  # noqa: Y015
 
 @_typing.final
+class Span(_message.Message):
+    """One group's part of an attempt, over all nodes."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FIRST_BUNDLE_FIELD_NUMBER: _builtins.int
+    FIRST_RANK_FIELD_NUMBER: _builtins.int
+    BUNDLES_FIELD_NUMBER: _builtins.int
+    WORKERS_FIELD_NUMBER: _builtins.int
+    NODES_FIELD_NUMBER: _builtins.int
+    first_bundle: _builtins.int
+    first_rank: _builtins.int
+    bundles: _builtins.int
+    workers: _builtins.int
+    nodes: _builtins.int
+    def __init__(
+        self,
+        *,
+        first_bundle: _builtins.int = ...,
+        first_rank: _builtins.int = ...,
+        bundles: _builtins.int = ...,
+        workers: _builtins.int = ...,
+        nodes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundles", b"bundles", "first_bundle", b"first_bundle", "first_rank", b"first_rank", "nodes", b"nodes", "workers", b"workers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Span: _TypeAlias = Span  # noqa: Y015
+
+@_typing.final
+class Endpoint(_message.Message):
+    """Where one worker of a job of several groups may serve."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RANK_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    PORT_FIELD_NUMBER: _builtins.int
+    MASTER_PORT_FIELD_NUMBER: _builtins.int
+    rank: _builtins.int
+    address: _builtins.str
+    port: _builtins.int
+    master_port: _builtins.int
+    """For the first of a group: that group's rendezvous."""
+    def __init__(
+        self,
+        *,
+        rank: _builtins.int = ...,
+        address: _builtins.str = ...,
+        port: _builtins.int = ...,
+        master_port: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_master_port", b"_master_port", "master_port", b"master_port"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_master_port", b"_master_port", "address", b"address", "master_port", b"master_port", "port", b"port", "rank", b"rank"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__master_port: _TypeAlias = _typing.Literal["master_port"]  # noqa: Y015
+    _WhichOneofArgType__master_port: _TypeAlias = _typing.Literal["_master_port", b"_master_port"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__master_port) -> _WhichOneofReturnType__master_port | None: ...
+
+Global___Endpoint: _TypeAlias = Endpoint  # noqa: Y015
+
+@_typing.final
+class GroupAddress(_message.Message):
+    """Where a group is found: its first worker's endpoint and, for up to 1,024 workers, a list of all."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    PORT_FIELD_NUMBER: _builtins.int
+    MASTER_PORT_FIELD_NUMBER: _builtins.int
+    ENDPOINTS_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    port: _builtins.int
+    master_port: _builtins.int
+    endpoints: _builtins.str
+    """HOST:PORT for each rank, with commas between."""
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+        port: _builtins.int = ...,
+        master_port: _builtins.int | None = ...,
+        endpoints: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_master_port", b"_master_port", "master_port", b"master_port"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_master_port", b"_master_port", "address", b"address", "endpoints", b"endpoints", "master_port", b"master_port", "port", b"port"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__master_port: _TypeAlias = _typing.Literal["master_port"]  # noqa: Y015
+    _WhichOneofArgType__master_port: _TypeAlias = _typing.Literal["_master_port", b"_master_port"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__master_port) -> _WhichOneofReturnType__master_port | None: ...
+
+Global___GroupAddress: _TypeAlias = GroupAddress  # noqa: Y015
+
+@_typing.final
 class Launch(_message.Message):
     """All that one node needs to know in order to prepare its part of an attempt.
     One with no bundles is a prefetch: the node builds the spec's venvs, and that is the end of it.
@@ -380,6 +479,7 @@ class Launch(_message.Message):
     SECRETS_FIELD_NUMBER: _builtins.int
     RAY_TOKEN_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
+    SPANS_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     attempt: _builtins.int
     bundle_count: _builtins.int
@@ -400,6 +500,10 @@ class Launch(_message.Message):
     def fleet_env(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]: ...
     @_builtins.property
     def secrets(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]: ...
+    @_builtins.property
+    def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___Span]:
+        """For each group, in a job of several."""
+
     def __init__(
         self,
         *,
@@ -415,10 +519,11 @@ class Launch(_message.Message):
         secrets: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
         ray_token: _builtins.str = ...,
         user: _builtins.str = ...,
+        spans: _abc.Iterable[Global___Span] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_output_root", b"_output_root", "output_root", b"output_root", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_output_root", b"_output_root", "attempt", b"attempt", "bundle_count", b"bundle_count", "bundles", b"bundles", "fleet_env", b"fleet_env", "job_id", b"job_id", "node_count", b"node_count", "output_root", b"output_root", "ray_token", b"ray_token", "secrets", b"secrets", "spec", b"spec", "user", b"user", "world_size", b"world_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_output_root", b"_output_root", "attempt", b"attempt", "bundle_count", b"bundle_count", "bundles", b"bundles", "fleet_env", b"fleet_env", "job_id", b"job_id", "node_count", b"node_count", "output_root", b"output_root", "ray_token", b"ray_token", "secrets", b"secrets", "spans", b"spans", "spec", b"spec", "user", b"user", "world_size", b"world_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__output_root: _TypeAlias = _typing.Literal["output_root"]  # noqa: Y015
     _WhichOneofArgType__output_root: _TypeAlias = _typing.Literal["_output_root", b"_output_root"]  # noqa: Y015
@@ -439,10 +544,11 @@ class Order(_message.Message):
     TIME_LIMIT_FIELD_NUMBER: _builtins.int
     LEASE_UNTIL_FIELD_NUMBER: _builtins.int
     SAVE_STACKS_FIELD_NUMBER: _builtins.int
+    ADDRESSES_FIELD_NUMBER: _builtins.int
     attempt_id: _builtins.str
     goal: Global___Goal.ValueType
     resolution: _builtins.str
-    """The versions that the first node chose, where there is no lockfile."""
+    """The versions chosen where there is no lockfile: a line for each group, empty until its first node has spoken."""
     master_address: _builtins.str
     """The first node's address, with its leased port; from JOIN on."""
     master_port: _builtins.int
@@ -456,6 +562,10 @@ class Order(_message.Message):
     def launch(self) -> Global___Launch:
         """Only while the goal is PREPARE, like the resolution."""
 
+    @_builtins.property
+    def addresses(self) -> _containers.RepeatedCompositeFieldContainer[Global___GroupAddress]:
+        """For each group of several: with RUN, until the node's workers run."""
+
     def __init__(
         self,
         *,
@@ -468,10 +578,11 @@ class Order(_message.Message):
         time_limit: _builtins.float | None = ...,
         lease_until: _builtins.float | None = ...,
         save_stacks: _builtins.bool = ...,
+        addresses: _abc.Iterable[Global___GroupAddress] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_lease_until", b"_lease_until", "_master_address", b"_master_address", "_master_port", b"_master_port", "_resolution", b"_resolution", "_time_limit", b"_time_limit", "launch", b"launch", "lease_until", b"lease_until", "master_address", b"master_address", "master_port", b"master_port", "resolution", b"resolution", "time_limit", b"time_limit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lease_until", b"_lease_until", "_master_address", b"_master_address", "_master_port", b"_master_port", "_resolution", b"_resolution", "_time_limit", b"_time_limit", "attempt_id", b"attempt_id", "goal", b"goal", "launch", b"launch", "lease_until", b"lease_until", "master_address", b"master_address", "master_port", b"master_port", "resolution", b"resolution", "save_stacks", b"save_stacks", "time_limit", b"time_limit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lease_until", b"_lease_until", "_master_address", b"_master_address", "_master_port", b"_master_port", "_resolution", b"_resolution", "_time_limit", b"_time_limit", "addresses", b"addresses", "attempt_id", b"attempt_id", "goal", b"goal", "launch", b"launch", "lease_until", b"lease_until", "master_address", b"master_address", "master_port", b"master_port", "resolution", b"resolution", "save_stacks", b"save_stacks", "time_limit", b"time_limit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__lease_until: _TypeAlias = _typing.Literal["lease_until"]  # noqa: Y015
     _WhichOneofArgType__lease_until: _TypeAlias = _typing.Literal["_lease_until", b"_lease_until"]  # noqa: Y015
@@ -504,6 +615,7 @@ class WorkerReport(_message.Message):
     PID_FIELD_NUMBER: _builtins.int
     EXIT_CODE_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
+    """Through the whole job, as everywhere between a node and the coordinator."""
     pid: _builtins.int
     exit_code: _builtins.int
     def __init__(
@@ -582,12 +694,14 @@ class Report(_message.Message):
     KEPT_UNTIL_FIELD_NUMBER: _builtins.int
     LOG_ENDS_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
+    ENDPOINTS_FIELD_NUMBER: _builtins.int
+    FINISHED_FIELD_NUMBER: _builtins.int
     attempt_id: _builtins.str
     phase: Global___Phase.ValueType
     progress: _builtins.str
     """What a slow step is doing, for the user."""
     resolution: _builtins.str
-    """From the first node, until the goal moves past PREPARE."""
+    """From a group's first node, until the goal moves past PREPARE."""
     port: _builtins.int
     """From the first node: the rendezvous port, or the Ray head's."""
     versions: _builtins.str
@@ -609,6 +723,8 @@ class Report(_message.Message):
     """With ENDED: when its logs and other files may be removed from the node."""
     user: _builtins.str
     """Who submitted the job."""
+    finished: _builtins.bool
+    """Every worker here that is not a service has exited with 0, without being asked to stop."""
     @_builtins.property
     def gpu_uuids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -621,6 +737,10 @@ class Report(_message.Message):
 
     @_builtins.property
     def log_ends(self) -> _containers.RepeatedCompositeFieldContainer[Global___LogEnd]: ...
+    @_builtins.property
+    def endpoints(self) -> _containers.RepeatedCompositeFieldContainer[Global___Endpoint]:
+        """From PREPARED on, in a job of several groups."""
+
     def __init__(
         self,
         *,
@@ -645,10 +765,12 @@ class Report(_message.Message):
         kept_until: _builtins.float | None = ...,
         log_ends: _abc.Iterable[Global___LogEnd] | None = ...,
         user: _builtins.str = ...,
+        endpoints: _abc.Iterable[Global___Endpoint] | None = ...,
+        finished: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_dashboard_port", b"_dashboard_port", "_declined", b"_declined", "_kept_until", b"_kept_until", "_output_dir", b"_output_dir", "_port", b"_port", "_progress", b"_progress", "_resolution", b"_resolution", "_unkillable", b"_unkillable", "_versions", b"_versions", "dashboard_port", b"dashboard_port", "declined", b"declined", "failure", b"failure", "kept_until", b"kept_until", "output_dir", b"output_dir", "port", b"port", "progress", b"progress", "resolution", b"resolution", "unkillable", b"unkillable", "versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dashboard_port", b"_dashboard_port", "_declined", b"_declined", "_kept_until", b"_kept_until", "_output_dir", b"_output_dir", "_port", b"_port", "_progress", b"_progress", "_resolution", b"_resolution", "_unkillable", b"_unkillable", "_versions", b"_versions", "attempt_id", b"attempt_id", "dashboard_port", b"dashboard_port", "declined", b"declined", "failure", b"failure", "gpu_uuids", b"gpu_uuids", "job_id", b"job_id", "kept_until", b"kept_until", "log_ends", b"log_ends", "output_dir", b"output_dir", "phase", b"phase", "port", b"port", "progress", b"progress", "quiet", b"quiet", "resolution", b"resolution", "unkillable", b"unkillable", "user", b"user", "venv_built", b"venv_built", "versions", b"versions", "workers", b"workers", "written_count", b"written_count", "written_files", b"written_files"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dashboard_port", b"_dashboard_port", "_declined", b"_declined", "_kept_until", b"_kept_until", "_output_dir", b"_output_dir", "_port", b"_port", "_progress", b"_progress", "_resolution", b"_resolution", "_unkillable", b"_unkillable", "_versions", b"_versions", "attempt_id", b"attempt_id", "dashboard_port", b"dashboard_port", "declined", b"declined", "endpoints", b"endpoints", "failure", b"failure", "finished", b"finished", "gpu_uuids", b"gpu_uuids", "job_id", b"job_id", "kept_until", b"kept_until", "log_ends", b"log_ends", "output_dir", b"output_dir", "phase", b"phase", "port", b"port", "progress", b"progress", "quiet", b"quiet", "resolution", b"resolution", "unkillable", b"unkillable", "user", b"user", "venv_built", b"venv_built", "versions", b"versions", "workers", b"workers", "written_count", b"written_count", "written_files", b"written_files"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__dashboard_port: _TypeAlias = _typing.Literal["dashboard_port"]  # noqa: Y015
     _WhichOneofArgType__dashboard_port: _TypeAlias = _typing.Literal["_dashboard_port", b"_dashboard_port"]  # noqa: Y015
@@ -717,6 +839,7 @@ class LogsQuery(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     OFFSETS_FIELD_NUMBER: _builtins.int
     FOLLOW_FIELD_NUMBER: _builtins.int
+    NAMES_FIELD_NUMBER: _builtins.int
     attempt_id: _builtins.str
     name: _builtins.str
     """One log: a rank, or "setup". Unset is all of them."""
@@ -726,6 +849,10 @@ class LogsQuery(_message.Message):
     def offsets(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Where to resume, by name."""
 
+    @_builtins.property
+    def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Only these, if any are given: one group's, in a job of several."""
+
     def __init__(
         self,
         *,
@@ -733,10 +860,11 @@ class LogsQuery(_message.Message):
         name: _builtins.str | None = ...,
         offsets: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         follow: _builtins.bool = ...,
+        names: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_name", b"_name", "name", b"name"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_name", b"_name", "attempt_id", b"attempt_id", "follow", b"follow", "name", b"name", "offsets", b"offsets"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_name", b"_name", "attempt_id", b"attempt_id", "follow", b"follow", "name", b"name", "names", b"names", "offsets", b"offsets"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__name: _TypeAlias = _typing.Literal["name"]  # noqa: Y015
     _WhichOneofArgType__name: _TypeAlias = _typing.Literal["_name", b"_name"]  # noqa: Y015

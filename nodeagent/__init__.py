@@ -6,6 +6,13 @@ and the CLI must start quickly.
 
 TYPE_CHECKING = False  # `typing` itself is slow to import.
 if TYPE_CHECKING:
+    from nodeagent.backends.api import RayCluster as RayCluster
+    from nodeagent.backends.api import RayJob as RayJob
+    from nodeagent.backends.dgx import DGXCloudExecutor as DGXCloudExecutor
+    from nodeagent.backends.executor import RayStatus as RayStatus
+    from nodeagent.backends.fleet import FleetExecutor as FleetExecutor
+    from nodeagent.backends.kuberay import KubeRayExecutor as KubeRayExecutor
+    from nodeagent.backends.kuberay import KubeRayWorkerGroup as KubeRayWorkerGroup
     from nodeagent.client.client import Client as Client
     from nodeagent.errors import NodeagentError as NodeagentError
     from nodeagent.errors import NotFoundError as NotFoundError
@@ -24,6 +31,11 @@ if TYPE_CHECKING:
     from nodeagent.workers import init_ray as init_ray
 
 _EXPORTS = {
+    "nodeagent.backends.api": ("RayCluster", "RayJob"),
+    "nodeagent.backends.dgx": ("DGXCloudExecutor",),
+    "nodeagent.backends.executor": ("RayStatus",),
+    "nodeagent.backends.fleet": ("FleetExecutor",),
+    "nodeagent.backends.kuberay": ("KubeRayExecutor", "KubeRayWorkerGroup"),
     "nodeagent.client.client": ("Client",),
     "nodeagent.errors": ("NodeagentError", "NotFoundError", "RefusedError", "UnavailableError"),
     "nodeagent.model.status": ("JobState", "JobStatus"),

@@ -89,7 +89,7 @@ class Executor(ABC):
         """Ends it, and returns once its processes are gone.
 
         A job is then cancelled, unless it had ended already, and an existing cluster that it ran on stays up. A cluster
-        is then not found, even if it had failed.
+        that had not ended is then not found.
         """
 
     @abstractmethod

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from shlex import join, quote
 from typing import Any
 
@@ -25,32 +25,47 @@ _FIND_LIBRARY = f"""\
 if [ -d {LIBRARY} ] && ! python -c 'import nodeagent' 2> /dev/null; then
     export PYTHONPATH="$NODEAGENT_CODE_DIR/{LIBRARY}${{PYTHONPATH:+:$PYTHONPATH}}"
 fi"""
+# On a fleet a set-up script may end with `exit 0`. Here that would end the pod, and pass for the job's success.
+_GUARD_EXIT = """\
+nodeagent_shell=$BASHPID
+exit() {
+    local code=${1-$?}
+    if [ "$code" = 0 ] && [ "$BASHPID" = "$nodeagent_shell" ]; then
+        echo "error: the pre-Ray commands ended their shell before Ray started; use return, and not exit 0" >&2
+        code=1
+    fi
+    builtin exit "$code"
+}"""
+_ROOT = 'export NODEAGENT_CODE_DIR="$PWD" RAY_ENABLE_UV_RUN_RUNTIME_ENV=0'
 
 
 def prepare(venv: VenvSpec, workdir: str, setup: str) -> str:
-    start = 'export NODEAGENT_CODE_DIR="$PWD" RAY_ENABLE_UV_RUN_RUNTIME_ENV=0'
-    return _lines(
-        start, *_venv(venv), _FIND_LIBRARY, _enter(workdir), *([strictly(setup), _enter(workdir)] * bool(setup))
-    )
+    return _lines(_ROOT, *_venv(venv), _FIND_LIBRARY, *_set_up(workdir, setup))
 
 
 def driver(command: str, workdir: str, runtime_env: Mapping[str, Any]) -> str:
-    return _lines(_enter(workdir), applying(runtime_env), _run(command))
+    return _lines(_enter(workdir), _applying(runtime_env), _run(command))
 
 
 def on_cluster(command: str, workdir: str, setup: str) -> str:
-    return _lines('export NODEAGENT_CODE_DIR="$PWD"', _enter(workdir), strictly(setup), _enter(workdir), _run(command))
+    return _lines(_ROOT, *_set_up(workdir, setup), _run(command))
 
 
-def strictly(setup: str) -> str:
-    """Runs `setup` in this shell, so that its exports last, and exits at its first failure."""
+def in_turn(commands: Iterable[str]) -> str:
+    """A script to source, which ends at the first command that fails, with its code."""
+    return _lines(*(f"eval {quote(command)} || return" for command in commands))
+
+
+def _set_up(workdir: str, setup: str) -> list[str]:
+    """In this shell, so that its exports and its limits last."""
     if not setup:
-        return ""
-    # As a sourced file, so that `return` ends it alone. Nothing may test its status, or bash would ignore `set -e`.
-    return f"set -e\nsource /dev/fd/9 9<<< {quote(setup)}\nset +eu"
+        return [_enter(workdir)]
+    source = f"source /dev/fd/9 9<<< {quote(setup)}\nnodeagent_code=$?\nset +eu\nunset -f exit"
+    check = '[ "$nodeagent_code" = 0 ] || exit "$nodeagent_code"'
+    return [_enter(workdir), _GUARD_EXIT, source, check, _enter(workdir)]
 
 
-def applying(runtime_env: Mapping[str, Any]) -> str:
+def _applying(runtime_env: Mapping[str, Any]) -> str:
     """Gives a driver its runtime environment in the way that Ray's Jobs API does, unless that has started it."""
     if not runtime_env:
         return ""

@@ -36,7 +36,7 @@ class Work:
     selection: Selection | None = None  # The code.
     workdir: str = "."  # Where the command starts, relative to the code's root.
     venv: VenvSpec = field(default_factory=VenvSpec)
-    setup: str = ""  # The pre-Ray commands, as one script.
+    setup: str = ""  # The pre-Ray commands, as one script to source. It fails if its last status is not 0.
     env: Mapping[str, str] = field(default_factory=dict)
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)  # Variables too.
     runtime_env: Mapping[str, Any] = field(default_factory=dict)  # Ray's, for the command. It names no local folder.

@@ -9,29 +9,34 @@ from typing import IO
 
 from nodeagent.coordinator import events
 from nodeagent.coordinator.fleet import Fleet
-from nodeagent.coordinator.job import Job
 from nodeagent.coordinator.node import Drain, Node
 from nodeagent.coordinator.store import DATABASE, back_up
 from nodeagent.errors import RefusedError
-from nodeagent.model.spec import MAX_SECONDS, validate_seconds
+from nodeagent.model.spec import MAX_SECONDS, validate_priority, validate_seconds
+from nodeagent.scheduler.limits import check_limits
 
 BACKUP_PREFIX = "backup-in-progress-"
 _MAX_NOTE = 200
 
 
-def update(fleet: Fleet, name: str, time_limit: float | None, release: bool) -> Job:
-    job = fleet.job(name)
-    validate_seconds(time_limit, "--time")
-    if job.state.ended:
-        raise RefusedError(f"job {job.id} has already ended")
-    if time_limit and job.failure and job.failure.code == "time_limit":
-        raise RefusedError(f"job {job.id} has already run out of time, and is stopping")
-    if release and job.held and job.attempt:
-        raise RefusedError(f"job {job.id} is not in the queue: its nodes have yet to say what became of it")
-    if release and (strays := fleet.core.strays_of(job.id)):
-        raise RefusedError(f"job {job.id} is running on {strays[0][0].name}, where it started after the backup")
-    fleet.command(events.UpdateRequested(job.id, time_limit, release))
-    return job
+def update(fleet: Fleet, request: events.UpdateRequested, limited: bool) -> None:
+    """Of a job or an array. The owner's limits hold if it is `limited`."""
+    validate_seconds(request.time_limit, "--time")
+    validate_priority(request.priority or 0)
+    if not (jobs := fleet.core.named(request.job_id)):
+        raise RefusedError(f"job {request.job_id} has already ended")
+    if limited:
+        check_limits(
+            jobs[0].user, fleet.core.settings.policy.limits(jobs[0].user), request.priority, request.time_limit
+        )
+    if request.time_limit and all(job.failure and job.failure.code == "time_limit" for job in jobs):
+        raise RefusedError(f"job {request.job_id} has already run out of time, and is stopping")
+    for job in (job for job in jobs if job.held and request.release):
+        if job.attempt:
+            raise RefusedError(f"job {job.id} is not in the queue: its nodes have yet to say what became of it")
+        if strays := fleet.core.strays_of(job.id):
+            raise RefusedError(f"job {job.id} is running on {strays[0][0].name}, where it started after the backup")
+    fleet.command(request)
 
 
 def drain(fleet: Fleet, name: str, gpu: str | None, user: str, note: str, deadline: float | None) -> Node:

@@ -1,27 +1,29 @@
 """The coordinator's decisions: events in, effects out. No clock, socket, disk or random source."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from nodeagent.coordinator import events as e
-from nodeagent.coordinator import retries
 from nodeagent.coordinator.attempt import Attempt
 from nodeagent.coordinator.books import Books
+from nodeagent.coordinator.chains import Chains
 from nodeagent.coordinator.job import Job
+from nodeagent.coordinator.line import Line
 from nodeagent.coordinator.node import Node, NodeRecord
 from nodeagent.coordinator.orders import FleetSettings, heartbeat_for, order_for, renewed
 from nodeagent.coordinator.prefetch import Prefetches
 from nodeagent.coordinator.watch import Watch
-from nodeagent.model.attempt import Bundle, Goal, Order, Phase, Report
+from nodeagent.model.attempt import Goal, Order, Phase, Report
 from nodeagent.model.node import Desired
-from nodeagent.model.status import JobState, Reason
+from nodeagent.model.status import Reason
 from nodeagent.scheduler.placement import number
-from nodeagent.scheduler.queue import BEHIND, Start, schedule
+from nodeagent.scheduler.scheduler import Pause, Preempt, Start
 
 _CHANGE_THE_QUEUE = (
-    *(e.Started, e.PlacementDue, e.BackoffOver, e.PrefetchRequested, e.PrefetchWithdrawn),
-    *(e.Submitted, e.CancelRequested, e.UpdateRequested, e.DrainRequested, e.ResumeRequested, e.ForgetRequested),
+    *(e.Started, e.PlacementDue, e.BackoffOver, e.PrefetchRequested, e.PrefetchWithdrawn, e.Submitted),
+    *(e.ArraySubmitted, e.CancelRequested, e.UpdateRequested, e.DrainRequested, e.ResumeRequested, e.ForgetRequested),
 )
 
 
@@ -30,14 +32,16 @@ class Core:
         self, epoch: str, settings: FleetSettings, nodes: Iterable[NodeRecord] = (), jobs: Iterable[e.Submitted] = ()
     ) -> None:
         self.settings = settings
-        self._books = Books(nodes)
+        self.line, self.chains = Line(settings.policy), Chains()
+        self.scheduler = self.line.scheduler
+        self._books = Books(nodes, self.line)
+        self.job_counts: Counter[str] = Counter()  # By user.
         self.nodes, self.jobs = self._books.nodes, self._books.jobs
         self.secrets: dict[str, Mapping[str, str]] = {}
-        self.prefetches = Prefetches(self._new_id)
+        self.prefetches = Prefetches(self._new_id, self.scheduler)
         self._watch = Watch(self._books, self.prefetches, settings.node_timeout)
         self._epoch = epoch
         self._counter = 0  # Numbers both desired states and attempts.
-        self._explained: list[Job] = []  # Queued jobs whose reason is not BEHIND.
         for stored in jobs:
             self._add(stored)
 
@@ -49,13 +53,15 @@ class Core:
     def handle(self, event: e.Event, now: float) -> list[e.Effect]:
         self._books.effects, self._books.reschedule = [], isinstance(event, _CHANGE_THE_QUEUE)
         self._dispatch(event, now)
+        self._follow_chains(now)
         if self._books.reschedule:
             self._place(now)
-            self._books.tell(self.prefetches.plan(self.jobs, self.secrets, self.members))
+            self._books.tell(self.prefetches.plan(self.jobs, self.secrets, now))
         return list(dict.fromkeys(self._books.effects))
 
     def drop(self, job_id: str) -> None:
         """Forgets a job that has ended and been saved."""
+        self.job_counts[self.jobs[job_id].user] -= 1
         del self.jobs[job_id], self.secrets[job_id]
 
     def desired(self, name: str) -> Desired:
@@ -73,6 +79,10 @@ class Core:
         orders = tuple(renewed(order, self.nodes[name]) for order in last.orders)
         return replace(last, version=self._count(), orders=orders)
 
+    def named(self, job_or_array_id: str) -> list[Job]:
+        job = self.jobs.get(job_or_array_id)
+        return [job] if job else list(self.chains.arrays.get(job_or_array_id, {}).values())
+
     def strays_of(self, job_id: str) -> list[tuple[Node, Report]]:
         """Where the job is running in an attempt that this database has no record of."""
         found = ((node, report) for node in self.members for report in node.strangers() if report.job_id == job_id)
@@ -83,19 +93,20 @@ class Core:
             case e.Started():
                 self._watch.start()
                 for job in self.jobs.values():
+                    self.line.sync(job, now)
                     self._books.back_off(job, now)
                     self._books.await_stall(job)
-            case e.Submitted():
-                self._add(event)
-            case e.CancelRequested(job_id, user):
-                with self._books.changing(self.jobs[job_id], now) as job:
-                    job.cancel(Reason("cancelled", f"cancelled by {user}"), now)
-                for node, stray in self.strays_of(job_id) if job.held else ():
-                    with self._books.noting(node):
-                        node.condemn(stray.attempt_id)
-            case e.UpdateRequested(job_id, time_limit, release):
-                with self._books.changing(self.jobs[job_id], now) as job:
-                    job.update(time_limit, release)
+            case e.Submitted() | e.ArraySubmitted():
+                for submitted in event.members if isinstance(event, e.ArraySubmitted) else [event]:
+                    self._add(submitted)
+                    self.line.sync(submitted.job, now)
+            case e.CancelRequested(name, user):
+                for job in self.named(name):
+                    self._cancel(job, user, now)
+            case e.UpdateRequested(name, time_limit, release, priority):
+                for job in self.named(name):
+                    with self._books.changing(job, now):
+                        job.update(time_limit, release, priority)
             case e.BackoffOver(job_id) if job_id in self.jobs:
                 with self._books.changing(self.jobs[job_id], now) as job:
                     job.retry_at = None
@@ -113,39 +124,51 @@ class Core:
     def _add(self, submitted: e.Submitted) -> None:
         job = submitted.job
         self.jobs[job.id], self.secrets[job.id] = job, submitted.secrets
+        self.job_counts[job.user] += 1
+        self.chains.add(job)
         if job.attempt:
             for name in job.attempt.nodes:
                 self.nodes[name].jobs[job.attempt.id] = job
-        else:
-            job.reason = BEHIND
+
+    def _cancel(self, job: Job, user: str, now: float) -> None:
+        with self._books.changing(job, now):
+            job.cancel(Reason("cancelled", f"cancelled by {user}"), now)
+        for node, stray in self.strays_of(job.id) if job.held else ():
+            with self._books.noting(node):
+                node.condemn(stray.attempt_id)
+
+    def _follow_chains(self, now: float) -> None:
+        """In the same commit as the end that they waited for."""
+        while self._books.ended:
+            for job, awaited, cancellation in self.chains.end(self._books.ended.pop()):
+                self._books.reschedule = True
+                with self._books.changing(job, now):
+                    job.awaits = tuple(name for name in job.awaits if name != awaited)
+                    if cancellation:
+                        job.cancel(cancellation, now)
 
     def _place(self, now: float) -> None:
-        reasons = {job.id: job.reason for job in self._explained if job.state is JobState.QUEUED}
-        for job_id in reasons:
-            self.jobs[job_id].reason = BEHIND
-        self._explained = []
-        waiting = [job for job in self.jobs.values() if job.may_start]
-        queue = ((job.id, job.spec.group.shape) for job in waiting)
-        suspects = {job.id: retries.suspects(job.past) for job in waiting if job.past}
-        for decision in schedule(queue, [node.room() for node in self.members], suspects) if waiting else ():
-            job = self.jobs[decision.job_id]
-            if isinstance(decision, Start):
-                with self._books.changing(job, now):
-                    self._start(job, decision.bundles)
-            else:
-                job.reason = decision.reason
-                reasons.setdefault(job.id, BEHIND)
-                self._explained.append(job)
-        self._books.effects += [
-            e.Announce(job_id) for job_id, was in reasons.items() if self.jobs[job_id].reason != was
-        ]
+        for decision in self.scheduler.decide(now):
+            match decision:
+                case Start(job_id):
+                    with self._books.changing(self.jobs[job_id], now) as job:
+                        self._start(job, decision)
+                case Preempt(job_id, for_job):
+                    with self._books.changing(self.jobs[job_id], now) as job:
+                        job.preempt(Reason("preempted", f"preempted for job {for_job}"))
+                case Pause():
+                    self._books.effects.append(e.Remind(e.PlacementDue(), 0))
+        if self.scheduler.queue.requests:
+            self._books.effects.append(e.AnnounceQueue())
 
-    def _start(self, job: Job, bundles: tuple[Bundle, ...]) -> None:
+    def _start(self, job: Job, start: Start) -> None:
+        bundles = start.bundles
         if job.spec.ray:
             drivers = 0 if job.spec.cluster else 1
             bundles = number(replace(bundle, workers=drivers if bundle.index == 0 else 0) for bundle in bundles)
         first = self.nodes[bundles[0].node].inventory
         attempt = Attempt(self._new_id(), len(job.past) + 1, bundles, first.address, first.simulated)
+        attempt.borrowed_from = start.borrowed_from
         job.start(attempt)
         self._books.tell(attempt.nodes)
         for name in attempt.nodes:

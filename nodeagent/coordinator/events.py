@@ -24,8 +24,13 @@ class Submitted:
 
 
 @dataclass(frozen=True)
+class ArraySubmitted:
+    members: tuple[Submitted, ...]
+
+
+@dataclass(frozen=True)
 class CancelRequested:
-    job_id: str
+    job_id: str  # Or an array's, like the next.
     user: str
 
 
@@ -34,6 +39,7 @@ class UpdateRequested:
     job_id: str
     time_limit: float | None = None
     release: bool = False
+    priority: int | None = None
 
 
 @dataclass(frozen=True)
@@ -116,7 +122,7 @@ class PlacementDue:
 Reminder = PlacementDue | NodeTimedOut | LeaseRanOut | DrainDue | BackoffOver | StallDue
 Event = (
     (Started | Reminder)
-    | (Submitted | CancelRequested | UpdateRequested | PrefetchRequested | PrefetchWithdrawn)
+    | (Submitted | ArraySubmitted | CancelRequested | UpdateRequested | PrefetchRequested | PrefetchWithdrawn)
     | (DrainRequested | ResumeRequested | ForgetRequested)
     | (NodeConnected | NodeObserved | NodeDisconnected)
 )
@@ -147,9 +153,14 @@ class SendDesired:
 
 @dataclass(frozen=True)
 class Announce:
-    """The status of a job, or of a prefetch, has changed."""
+    """The status of a job, an array or a prefetch has changed."""
 
     id: str
+
+
+@dataclass(frozen=True)
+class AnnounceQueue:
+    """Waiting jobs' places and reasons may have changed."""
 
 
 @dataclass(frozen=True)
@@ -165,4 +176,4 @@ class Remind:
     after: float
 
 
-Effect = SaveJob | SaveNode | SaveLogEnds | SendDesired | Announce | HangUp | Remind
+Effect = SaveJob | SaveNode | SaveLogEnds | SendDesired | Announce | AnnounceQueue | HangUp | Remind

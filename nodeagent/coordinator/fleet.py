@@ -6,11 +6,11 @@ import secrets
 import shutil
 import sqlite3
 import time
-from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterator
 
 from nodeagent.coordinator import events
+from nodeagent.coordinator.arrays import JobArray, member
 from nodeagent.coordinator.core import Core
-from nodeagent.coordinator.gate import check_job
 from nodeagent.coordinator.job import Job
 from nodeagent.coordinator.links import Links
 from nodeagent.coordinator.node import Node
@@ -20,12 +20,14 @@ from nodeagent.coordinator.store import Store
 from nodeagent.errors import NodeagentError, NotFoundError, RefusedError
 from nodeagent.model.spec import JobSpec
 from nodeagent.model.tables import closest
-from nodeagent.model.units import format_size
+from nodeagent.model.units import counted, format_size
+from nodeagent.scheduler.shares import MEMORY
 
 log = logging.getLogger(__name__)
 
-_LETTERS = "abcdefghjkmnpqrstuvwxyz"  # None that reads like a digit.
 _COMMIT_RETRY = 1.0  # Seconds.
+_QUEUE_NEWS = 0.5  # The least seconds between two wakings of those who watch queued jobs.
+_SECONDS_PER_MEMBER = 1e-4  # Likewise for an array, whose status takes longer the larger it is.
 
 
 class Fleet:
@@ -38,6 +40,8 @@ class Fleet:
         crash: Callable[[Exception], None],
     ) -> None:
         self.core = Core(secrets.token_hex(16), settings, store.nodes(), store.live_jobs())
+        for user, gpus, start, end in store.ended_attempts(since=time.time() - MEMORY):
+            self.core.scheduler.shares.charge(user, gpus, start, end, time.time())
         self.links = Links()
         self.snapshots = snapshots
         self.store = store
@@ -46,6 +50,7 @@ class Fleet:
         self._pending: dict[events.Effect, None] = {}  # Those that wait for a commit, in order.
         self._reminders: dict[events.Reminder, asyncio.TimerHandle] = {}
         self._changes: dict[str, asyncio.Event] = {}
+        self._queue_news: asyncio.TimerHandle | None = None
         self._stopped = False
         self.on_job_saved: list[Callable[[Job], None]] = []
         self.handle(events.Started())
@@ -92,39 +97,13 @@ class Fleet:
             numbers = f"{format_size(free)} free under {folder}, and needs {format_size(self._min_free_disk)}"
             raise RefusedError(f"the coordinator's disk is full: it has {numbers}", hint="free some space there")
 
-    def check(self, spec: JobSpec, job_secrets: Mapping[str, str]) -> None:
-        check_job(self.core, spec, job_secrets)
-        self.require_space()
-
-    def submit(self, request_id: str, user: str, spec: JobSpec, job_secrets: Mapping[str, str]) -> Job:
-        if earlier := self.store.job_by_request(request_id):
-            if earlier.user != user:
-                raise RefusedError("request_id is another user's")
-            return self.job(earlier.id)
-        if sum(job.user == user for job in self.core.jobs.values()) >= (most := self.core.settings.max_jobs_per_user):
-            message = f"{user} already has {most} jobs that have not ended, which is the fleet's limit"
-            raise RefusedError(message, hint="a higher max_jobs_per_user under [coordinator]")
-        self.check(spec, job_secrets)
-        self.require_snapshot(spec)
-        token = secrets.token_hex(32) if spec.ray and not spec.outside_head else ""
-        submitted = events.Submitted(Job(self._new_id(), request_id, user, spec, time.time(), token), job_secrets)
-        try:
-            self.store.save((), [submitted])
-        except (sqlite3.Error, OSError) as error:
-            raise RefusedError(f"the coordinator cannot write its database: {error}") from None
-        log.info("job %s [queued] submitted by %s", submitted.job.id, user)
-        self.handle(submitted)
-        return submitted.job
-
     def require_snapshot(self, spec: JobSpec) -> None:
         if spec.code.snapshot and not self.snapshots.has(spec.code.snapshot):
             raise NotFoundError(f"the snapshot {spec.code.snapshot} has not been uploaded")
 
-    def cancel(self, name: str, user: str) -> Job:
-        job = self.job(name)
-        if not job.state.ended:
-            self.command(events.CancelRequested(job.id, user))
-        return job
+    def cancel(self, name: str, user: str) -> None:
+        if not (found := self.find(name)).state.ended:
+            self.command(events.CancelRequested(found.id, user))
 
     def disconnect(self, name: str) -> None:
         if name in self.links.connected:
@@ -132,15 +111,28 @@ class Fleet:
             self.handle(events.NodeDisconnected(name, self.core.nodes[name].observed.session))
 
     def job(self, name: str, user: str | None = None) -> Job:
+        if isinstance(found := self.find(name, user), JobArray):
+            message = f"{name} is an array of {counted(len(found.members), 'job')}"
+            raise RefusedError(message, hint=f"one of them, such as {found.members[0].id}")
+        return found
+
+    def find(self, name: str, user: str | None = None) -> Job | JobArray:
         """By id, or else the latest of that name, and the user's own before another's."""
-        job = self.core.jobs.get(name) or self.store.job_by_id(name) or self.store.job_by_name(name, user)
+        job = self.core.jobs.get(name) or self.store.job_by_id(name)
+        if job is None and (job := self.store.job_by_id(f"{name}_0") or self.store.job_by_name(name, user)):
+            return self.array(job.array_id) if job.array_id else self.core.jobs.get(job.id, job)
         if job is None and (strays := self.core.strays_of(name)):
             node = strays[0][0].name
             message = f"job {name} is running on {node}, but this coordinator's database has no record of it"
             raise NotFoundError(message, hint=f"nodeagent drain {node}:GPU --deadline 0s, to stop it")
         if job is None:
             raise NotFoundError(f"there is no job {name[:140]!r}", hint="nodeagent jobs --all")
-        return self.core.jobs.get(job.id, job)
+        return job
+
+    def array(self, array_id: str) -> JobArray:
+        live = self.core.chains.arrays.get(array_id, {})
+        members = [member(live[each.id]) if each.id in live else each for each in self.store.members(array_id)]
+        return JobArray(array_id, next(iter(live.values()), None) or self.job(members[0].id), members)
 
     def node(self, name: str) -> Node:
         if (node := self.core.nodes.get(name)) is None or node.record.forgotten:
@@ -148,9 +140,9 @@ class Fleet:
             raise NotFoundError(f"there is no node {name[:80]!r}", hint=closest(name, names) if names else None)
         return node
 
-    def jobs(self, ended_too: bool) -> Iterator[Job]:
-        if ended_too:
-            return (self.core.jobs.get(job.id, job) for job in self.store.all_jobs())
+    def jobs(self, ended_too: bool, array_id: str | None = None) -> Iterator[Job]:
+        if ended_too or array_id:
+            return (self.core.jobs.get(job.id, job) for job in self.store.all_jobs(array_id))
         return iter(list(self.core.jobs.values()))
 
     async def watch(self, name: str) -> AsyncGenerator[Job]:
@@ -161,6 +153,14 @@ class Fleet:
             yield job
             await change.wait()
         yield job
+
+    async def watch_array(self, array_id: str) -> AsyncGenerator[JobArray]:
+        while not (array := self.array(array_id)).state.ended:
+            change = self.next_change(array_id)
+            yield array
+            await asyncio.sleep(len(array.members) * _SECONDS_PER_MEMBER)
+            await change.wait()
+        yield array
 
     def next_change(self, of: str) -> asyncio.Event:
         """Set when the job, or the prefetch, with this id is next announced."""
@@ -198,6 +198,13 @@ class Fleet:
                 link.send_desired()
             elif isinstance(effect, events.Announce) and (change := self._changes.pop(effect.id, None)):
                 change.set()
+            elif isinstance(effect, events.AnnounceQueue) and self._changes and self._queue_news is None:
+                self._queue_news = asyncio.get_running_loop().call_later(_QUEUE_NEWS, self._announce_queue)
+
+    def _announce_queue(self) -> None:
+        self._queue_news, waiting = None, self.core.scheduler.queue.requests
+        for name in [name for name in self._changes if name in waiting or name in self.core.chains.arrays]:
+            self._changes.pop(name).set()
 
     def _remind(self, event: events.Reminder, after: float) -> None:
         def fire() -> None:
@@ -210,10 +217,3 @@ class Fleet:
 
     def _complaint(self) -> str:
         return f"the coordinator cannot write its database: {self.unsaved}"
-
-    def _new_id(self) -> str:
-        """Random, because ids name output folders, which outlive databases and are shared by embedded runs."""
-        while True:
-            job_id = secrets.choice(_LETTERS) + "".join(secrets.choice(_LETTERS + "23456789") for _ in range(7))
-            if not self.store.job_by_id(job_id):
-                return job_id

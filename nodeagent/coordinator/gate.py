@@ -1,7 +1,6 @@
 """Refuses the jobs and the agents that the core must never be given."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 from nodeagent.coordinator.core import Core
 from nodeagent.errors import RefusedError
@@ -9,19 +8,24 @@ from nodeagent.model.node import Inventory, Observed
 from nodeagent.model.spec import JobSpec, validate
 from nodeagent.model.units import natural_order
 from nodeagent.scheduler.admission import admit
+from nodeagent.scheduler.limits import within_limits
 
 
-def check_job(core: Core, spec: JobSpec, secrets: Mapping[str, str]) -> None:
-    """Refuses a job that could never run here. One that needs a GPU that is out of service waits for it."""
+def check_job(core: Core, user: str, spec: JobSpec, secrets: Mapping[str, str]) -> JobSpec:
+    """Refuses a job that could never run here; one that needs a GPU that is out of service waits for it.
+
+    Returns the spec with the user's default time limit.
+    """
     validate(spec, secrets)
     if spec.cluster and any(job.spec.cluster and job.spec.name == spec.name for job in core.jobs.values()):
         raise RefusedError(f"the cluster {spec.name} is already up", hint=f"nodeagent ray stop {spec.name}")
-    nodes = sorted(core.members, key=lambda node: natural_order(node.name))
-    rooms = [replace(node.room(), out=frozenset()) for node in nodes]
-    blind = [node for node in nodes if node.inventory.problem and not node.inventory.gpus]
-    if blind and spec.group.shape.gpus != 0 and not any(room.total.gpus for room in rooms):
-        raise RefusedError(f"the GPUs of {blind[0].name} cannot be read: {blind[0].inventory.problem}")
-    admit(spec.group.shape, rooms)
+    floor = core.scheduler.floor
+    if any(group.shape.gpus != 0 for group in spec.groups) and not any(host.gpus for host in floor.hosts.values()):
+        blind = [node for node in core.members if node.inventory.problem and not node.inventory.gpus]
+        if first := min(blind, key=lambda node: natural_order(node.name), default=None):
+            raise RefusedError(f"the GPUs of {first.name} cannot be read: {first.inventory.problem}")
+    admit(spec, floor)
+    return within_limits(spec, user, core.settings.policy.limits(user), floor)
 
 
 def check_newcomer(core: Core, newcomer: Observed) -> None:

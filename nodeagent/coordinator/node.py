@@ -8,7 +8,7 @@ from nodeagent.model.attempt import Bundle, Phase, Report
 from nodeagent.model.gpu import Gpu
 from nodeagent.model.node import Inventory, Observed
 from nodeagent.model.status import GpuState, GpuStatus, NodeState, NodeStatus
-from nodeagent.scheduler.placement import Resources, Room
+from nodeagent.scheduler.hosts import Host
 
 
 @dataclass(frozen=True)
@@ -101,14 +101,20 @@ class Node:
             raise NotFoundError(f"{self.name} has no GPU {gpu[:80]!r}", hint="nodeagent gpus")
         return min(named, key=lambda each: each.uuid in self.inventory.missing).uuid
 
-    def room(self) -> Room:
-        host = self.inventory
-        out = frozenset({*host.missing, *host.foreign, *self._quarantines()})
-        taken = out.union(host.locked, *(report.gpu_uuids for report in self.strangers()))
-        total = Resources(tuple(gpu for gpu in host.gpus if not gpu.unusable), host.millicpus, host.memory_bytes)
-        free = Resources(tuple(gpu for gpu in total.gpus if gpu.uuid not in taken), host.millicpus, host.memory_bytes)
-        held = [bundle for _, bundle in self._bundles()]
-        return Room(self.name, total, free.without(held), self.state is NodeState.READY, out, self._excuse())
+    def host(self) -> Host:
+        found = self.inventory
+        out = self._other_users() | {uuid: f"in quarantine: {why}" for uuid, why in self._quarantines().items()}
+        return Host(
+            name=self.name,
+            gpus=tuple(gpu for gpu in found.gpus if not gpu.unusable),
+            millicpus=found.millicpus,
+            memory_bytes=found.memory_bytes,
+            labels=found.labels,
+            out=out | dict.fromkeys(found.missing, "missing"),
+            excuse=self._excuse(),
+            reachable=self.connected,
+            runs_groups=found.runs_groups,
+        )
 
     def status(self, now: float) -> NodeStatus:
         host = self.inventory
@@ -129,10 +135,7 @@ class Node:
 
     def gpus(self) -> list[GpuStatus]:
         holders = {uuid: job.id for job, bundle in self._bundles() for uuid in bundle.gpu_uuids}
-        others = dict.fromkeys(self.inventory.locked, "held by another fleet, or an embedded run, on this host")
-        others |= self.inventory.foreign
-        others |= {uuid: self._describe(report) for report in self.strangers() for uuid in report.gpu_uuids}
-        quarantines = self._quarantines()
+        others, quarantines = self._other_users(), self._quarantines()
         return [
             self._gpu(gpu, holders.get(gpu.uuid), quarantines.get(gpu.uuid), others.get(gpu.uuid))
             for gpu in self.inventory.gpus
@@ -153,6 +156,11 @@ class Node:
         return GpuStatus(
             self.name, gpu.index, gpu.uuid, gpu.model, gpu.memory_bytes, state, job, reason, host.simulated, xids
         )
+
+    def _other_users(self) -> dict[str, str]:
+        others = dict.fromkeys(self.inventory.locked, "held by another fleet, or an embedded run, on this host")
+        others |= self.inventory.foreign
+        return others | {uuid: self._describe(report) for report in self.strangers() for uuid in report.gpu_uuids}
 
     def _excuse(self) -> str | None:
         drain, trouble = self._drain(None), self._ailment() if self.connected else "its agent is not connected"

@@ -5,17 +5,20 @@ None of this is stored. After a restart, builds that were under way finish by th
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from functools import cache, partial
+from itertools import accumulate, islice
 
 from nodeagent.coordinator.job import Job
-from nodeagent.coordinator.node import Node
 from nodeagent.model.attempt import Goal, Launch, Order, Phase, Report
 from nodeagent.model.spec import JobSpec
 from nodeagent.model.status import Failure, JobState
-from nodeagent.scheduler.placement import candidates
+from nodeagent.scheduler.hosts import Host
+from nodeagent.scheduler.request import Demand
+from nodeagent.scheduler.scheduler import Scheduler
 
 PREFETCH_JOBS = 20  # How far into the queue venvs are built ahead,
 PREFETCH_NODES = 16  # and on how many nodes for each job, beyond those that it needs.
+_NEW_PER_PASS = 2  # Each takes a look at every node.
 
 
 @dataclass
@@ -52,12 +55,12 @@ class _Builds:
         self._new_id = new_id
         self._running: dict[str, _Build] = {}
 
-    def start(self, wanted: Iterable[Prefetch], ready: Container[str]) -> list[str]:
+    def start(self, wanted: Iterable[Prefetch], hosts: Mapping[str, Host]) -> list[str]:
         """Gives each idle node the first prefetch that it has yet to do. Returns those nodes."""
         started = []
         for prefetch in wanted:
             for node in prefetch.nodes:
-                if node in ready and node not in self._running and not prefetch.done_on(node):
+                if node not in self._running and not prefetch.done_on(node) and node in hosts and hosts[node].reachable:
                     self._running[node] = _Build(self._new_id(), prefetch)
                     started.append(node)
         return started
@@ -73,7 +76,6 @@ class _Builds:
         return stopped
 
     def observe(self, node: str, report: Report) -> Prefetch | None:
-        """The prefetch that the report is news of, if any."""
         build = self._running.get(node)
         if build is None or build.id != report.attempt_id or build.prefetch.reports.get(node) == report:
             return None
@@ -93,11 +95,19 @@ class _Builds:
 class Prefetches:
     """Those that users have asked for, and those for the jobs at the front of the queue."""
 
-    def __init__(self, new_id: Callable[[], str]) -> None:
+    def __init__(self, new_id: Callable[[], str], scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
         self.requested: dict[str, Prefetch] = {}
         self._ahead: dict[str, Prefetch] = {}  # By job id.
         self._builds = _Builds(new_id)
-        self.observe, self.orders = self._builds.observe, self._builds.orders
+        self.orders = self._builds.orders
+
+    def observe(self, node: str, report: Report) -> Prefetch | None:
+        """The prefetch that the report is news of, if any."""
+        prefetch = self._builds.observe(node, report)
+        if prefetch and report.phase is Phase.ENDED and not report.failure:
+            self._scheduler.warmed(prefetch.user, prefetch.spec.venv_digest, [node])
+        return prefetch
 
     @property
     def specs(self) -> list[JobSpec]:
@@ -110,7 +120,7 @@ class Prefetches:
         """Returns the nodes that must be told, like `plan`."""
         return self._builds.stop(self.requested.pop(prefetch_id))
 
-    def plan(self, jobs: Mapping[str, Job], secrets: Mapping[str, Mapping[str, str]], nodes: list[Node]) -> list[str]:
+    def plan(self, jobs: Mapping[str, Job], secrets: Mapping[str, Mapping[str, str]], now: float) -> list[str]:
         told = []
         for job_id, prefetch in list(self._ahead.items()):
             job = jobs.get(job_id)
@@ -118,11 +128,31 @@ class Prefetches:
                 told += self._builds.stop(prefetch, except_on=job.attempt.nodes)  # There it waits for this very build.
             elif job is None or job.state is not JobState.QUEUED:
                 told += self._builds.stop(self._ahead.pop(job_id))
-        for job in islice((job for job in jobs.values() if job.may_start), PREFETCH_JOBS):
-            if job.id not in self._ahead and any(venv.needs_building for venv in job.spec.venvs):
-                likely = candidates(job.spec.group.shape, [node.room() for node in nodes], PREFETCH_NODES)
-                self._ahead[job.id] = Prefetch(job.id, job.spec, likely, secrets[job.id], job.user)
-        ahead = [each for each in self._ahead.values() if jobs[each.id].state is JobState.QUEUED]
-        if wanted := [*self.requested.values(), *ahead]:
-            told += self._builds.start(wanted, {node.name for node in nodes if node.connected})
-        return told
+        standing = cache(partial(self._scheduler.shares.standing, now=now))
+        front = {request.id: request for request in islice(self._scheduler.queue.in_order(standing), PREFETCH_JOBS)}
+        new = (jobs[job_id] for job_id in front if job_id not in self._ahead)
+        for job in islice((job for job in new if any(venv.needs_building for venv in job.spec.venvs)), _NEW_PER_PASS):
+            likely = self._likely_nodes(front[job.id].demand)
+            self._ahead[job.id] = Prefetch(job.id, job.spec, likely, secrets[job.id], job.user)
+        # The order changes with every user's standing, so those that have fallen behind are let go only by and by.
+        behind = [job_id for job_id in self._ahead if job_id not in front and jobs[job_id].state is JobState.QUEUED]
+        for job_id in behind[:-PREFETCH_JOBS]:
+            told += self._builds.stop(self._ahead.pop(job_id))
+        ahead = [self._ahead[job_id] for job_id in front if job_id in self._ahead]
+        return told + self._builds.start([*self.requested.values(), *ahead], self._scheduler.floor.hosts)
+
+    def _likely_nodes(self, demand: Demand) -> tuple[str, ...]:
+        """Enough to hold the job and some more: those reserved for it, and then the emptiest."""
+        floor = self._scheduler.floor
+        able = set[str]().union(*(floor.whole.offers(bundle).names() for _, _, bundle in demand.own))
+        reserved = floor.reservation.needs if floor.reservation and floor.reservation.request.demand is demand else {}
+
+        def rank(node: str) -> tuple[bool, bool, int, str]:
+            host = floor.hosts[node]
+            return node not in reserved, bool(host.excuse), -len(host.in_service.gpus - floor.busy), host.order
+
+        ranked = sorted(able, key=rank)
+        gpus = accumulate(len(floor.hosts[node].gpus) for node in ranked)
+        by_gpus = next((count for count, so_far in enumerate(gpus, 1) if so_far >= floor.size(demand)), len(ranked))
+        needed = max(by_gpus, *(shape.bundles for shape in demand.shapes if shape.spread), 1)
+        return tuple(ranked[: needed + PREFETCH_NODES])

@@ -6,10 +6,12 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing
 from typing import Any
 
-from nodeagent.coordinator import admin, logs, relay, views
+from nodeagent.coordinator import admin, listing, logs, relay, submission, views
 from nodeagent.coordinator.access import caller
+from nodeagent.coordinator.arrays import JobArray
 from nodeagent.coordinator.credential_service import CredentialService
 from nodeagent.coordinator.enrolment import Enrolment
+from nodeagent.coordinator.events import UpdateRequested
 from nodeagent.coordinator.fleet import Fleet
 from nodeagent.coordinator.job import Job
 from nodeagent.coordinator.keyring import Keyring
@@ -47,8 +49,9 @@ class CoordinatorService(CredentialService, CoordinatorServicer):
         )
 
     async def CheckJob(self, request: pb.CheckJobRequest, context: Context) -> pb.CheckJobResponse:
-        self._fleet.check(_spec(request.spec), {})
-        return pb.CheckJobResponse()
+        job = submission.draft(self._fleet, caller().name, _spec(request.spec), {})
+        forecast = to_wire(job_pb2.Forecast, views.forecast(job, self._fleet.core)) if request.forecast else None
+        return pb.CheckJobResponse(forecast=forecast)
 
     async def HasSnapshot(self, request: pb.HasSnapshotRequest, context: Context) -> pb.HasSnapshotResponse:
         return pb.HasSnapshotResponse(present=self._fleet.snapshots.has(request.digest))
@@ -62,26 +65,37 @@ class CoordinatorService(CredentialService, CoordinatorServicer):
     async def SubmitJob(self, request: pb.SubmitJobRequest, context: Context) -> job_pb2.JobStatus:
         if not 0 < len(request.request_id) <= 128:
             raise RefusedError("request_id must be 1 to 128 characters")
-        job = self._fleet.submit(request.request_id, caller().name, _spec(request.spec), _secrets(request.secrets))
-        return self._detail(caller().require_own(job))
+        spec, secrets = _spec(request.spec), _secrets(request.secrets)
+        job = caller().require_own(submission.submit(self._fleet, request.request_id, caller().name, spec, secrets))
+        return self._detail(self._fleet.array(job.array_id) if job.array_id else job)
 
     async def GetJob(self, request: pb.JobRequest, context: Context) -> job_pb2.JobStatus:
-        return self._detail(self._fleet.job(request.job, caller().name))
+        return self._detail(self._fleet.find(request.job, caller().name))
 
     async def WatchJob(self, request: pb.JobRequest, context: Context) -> AsyncIterator[job_pb2.JobStatus]:
-        async for job in self._fleet.watch(self._fleet.job(request.job, caller().name).id):
-            yield self._detail(job)
+        found, last = self._fleet.find(request.job, caller().name), None
+        async for now in self._fleet.watch(found.id) if isinstance(found, Job) else self._fleet.watch_array(found.id):
+            if (status := self._detail(now)) != last:
+                yield (last := status)
 
     async def CancelJob(self, request: pb.JobRequest, context: Context) -> job_pb2.JobStatus:
-        return self._detail(self._fleet.cancel(self._own(request.job).id, caller().name))
+        self._fleet.cancel(name := self._own_id(request.job), caller().name)
+        return self._detail(self._fleet.find(name))
 
     async def UpdateJob(self, request: pb.UpdateJobRequest, context: Context) -> job_pb2.JobStatus:
-        job, time_limit = self._own(request.job), _optional(request, "time_limit")
-        return self._detail(admin.update(self._fleet, job.id, time_limit, request.release))
+        name, time_limit = self._own_id(request.job), _optional(request, "time_limit")
+        change = UpdateRequested(name, time_limit, request.release, _optional(request, "priority"))
+        admin.update(self._fleet, change, limited=not caller().is_admin)
+        return self._detail(self._fleet.find(name))
 
     async def ListJobs(self, request: pb.ListJobsRequest, context: Context) -> AsyncIterator[job_pb2.JobStatus]:
-        for job in self._fleet.jobs(ended_too=request.all):
-            yield _shown(job, views.summary(job, self._fleet.core))
+        names = (
+            job_pb2.JobState.Name(state) for state in request.states if state in job_pb2.JobState.values() and state
+        )
+        states = frozenset(JobState[name.removeprefix("JOB_STATE_")] for name in names)
+        wanted = listing.Filter(request.all, states, *(_optional(request, name) for name in ("user", "name", "array")))
+        async for job, status in listing.jobs(self._fleet, wanted, caller().name):
+            yield _shown(job, status)
 
     async def ReadLogs(self, request: pb.ReadLogsRequest, context: Context) -> AsyncIterator[job_pb2.LogChunk]:
         job = self._own(request.job)
@@ -163,7 +177,9 @@ class CoordinatorService(CredentialService, CoordinatorServicer):
         if head := job.spec.outside_head:
             raise RefusedError(f"{job.spec.name} joined the head at {head}, whose token is not ours to give")
         if job.state is not JobState.RUNNING or job.attempt is None:
-            raise RefusedError(f"the cluster {job.spec.name} is {job.state}: {job.reason.text}")
+            raise RefusedError(
+                f"the cluster {job.spec.name} is {job.state}: {views.summary(job, self._fleet.core).reason}"
+            )
         host, first = job.attempt.master_address, job.attempt.first
         dashboard = f"http://{join_address(host, first.dashboard_port)}" if first.dashboard_port else None
         address = join_address(host, first.port or 0)
@@ -172,8 +188,17 @@ class CoordinatorService(CredentialService, CoordinatorServicer):
     def _own(self, name: str) -> Job:
         return caller().require_own(self._fleet.job(name, caller().name))
 
-    def _detail(self, job: Job) -> job_pb2.JobStatus:
-        return _shown(job, views.detail(job, self._fleet.core))
+    def _own_id(self, name: str) -> str:
+        """A job's or an array's."""
+        found = self._fleet.find(name, caller().name)
+        caller().require_own(found if isinstance(found, Job) else found.sample)
+        caller().notes["job"] = found.id
+        return found.id
+
+    def _detail(self, found: Job | JobArray) -> job_pb2.JobStatus:
+        if isinstance(found, JobArray):
+            return _shown(found.sample, found.status(views.summary(found.sample, self._fleet.core)))
+        return _shown(found, views.detail(found, self._fleet.core))
 
     def _nodes(self) -> list[Node]:
         return sorted(self._fleet.core.members, key=lambda node: natural_order(node.name))

@@ -1,5 +1,6 @@
 """The coordinator's SQLite database. It holds decisions, not measurements."""
 
+import json
 import os
 import sqlite3
 import time
@@ -8,6 +9,7 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from nodeagent.coordinator.arrays import Member
 from nodeagent.coordinator.events import SaveLogEnds, Submitted
 from nodeagent.coordinator.job import Job
 from nodeagent.coordinator.node import NodeRecord
@@ -15,7 +17,7 @@ from nodeagent.coordinator.vault import Vault
 from nodeagent.errors import RefusedError, UnavailableError
 from nodeagent.model import codec
 from nodeagent.model.attempt import LogEnd
-from nodeagent.model.status import Credential
+from nodeagent.model.status import Credential, JobState
 
 DATABASE = "fleet.db"
 _KEY_FILE = "secrets.key"
@@ -50,6 +52,26 @@ MIGRATIONS = [
     CREATE INDEX log_ends_by_age ON log_ends (saved_at);
     """,
     "CREATE TABLE credentials (id TEXT PRIMARY KEY, digest TEXT NOT NULL UNIQUE, credential TEXT NOT NULL)",
+    """
+    CREATE TABLE attempts (
+        id         TEXT PRIMARY KEY,
+        job_id     TEXT NOT NULL,
+        user       TEXT NOT NULL,
+        gpus       INTEGER NOT NULL,
+        started_at REAL NOT NULL,
+        ended_at   REAL NOT NULL
+    );
+    CREATE INDEX attempts_by_end ON attempts (ended_at);
+    WITH every (job_id, user, attempt) AS (
+        SELECT id, json_extract(job, '$.user'), json_extract(job, '$.attempt') FROM jobs
+        UNION ALL SELECT jobs.id, json_extract(job, '$.user'), value FROM jobs, json_each(job, '$.past')
+    )
+    INSERT OR IGNORE INTO attempts SELECT
+        json_extract(attempt, '$.id'), job_id, user,
+        (SELECT total(json_array_length(value, '$.gpus')) FROM json_each(attempt, '$.bundles')),
+        json_extract(attempt, '$.started_at'), json_extract(attempt, '$.ended_at')
+    FROM every WHERE attempt IS NOT NULL
+    """,
 ]
 _PAGE = 200
 
@@ -100,6 +122,9 @@ class Store:
                     " (id) DO UPDATE SET ended = excluded.ended, job = excluded.job, secrets = excluded.secrets",
                     (job.id, job.request_id, job.spec.name, ended, codec.dumps(job), secrets),
                 )
+                over = (each for each in job.attempts if each.started_at and each.ended_at)
+                rows = ((each.id, job.id, job.user, each.gpu_count, each.started_at, each.ended_at) for each in over)
+                self._db.executemany("INSERT OR IGNORE INTO attempts VALUES (?, ?, ?, ?, ?, ?)", rows)
 
     def nodes(self) -> list[NodeRecord]:
         return [codec.loads(NodeRecord, text) for (text,) in self._db.execute("SELECT record FROM nodes")]
@@ -124,12 +149,27 @@ class Store:
         rows = self._db.execute("SELECT id, job, secrets FROM jobs WHERE NOT ended ORDER BY arrival")
         return [Submitted(codec.loads(Job, job), self._vault.unseal(sealed, job_id)) for job_id, job, sealed in rows]
 
-    def all_jobs(self) -> Iterator[Job]:
+    def all_jobs(self, array_id: str | None = None) -> Iterator[Job]:
         """In order of arrival, a page at a time, so that a slow reader holds no transaction open."""
-        last, query = 0, "SELECT arrival, job FROM jobs WHERE arrival > ? ORDER BY arrival LIMIT ?"
-        while rows := self._db.execute(query, (last, _PAGE)).fetchall():
+        last, which = 0, "id BETWEEN :array || '_0' AND :array || '_:'" if array_id else "1"
+        query = f"SELECT arrival, job FROM jobs WHERE arrival > :last AND {which} ORDER BY arrival LIMIT {_PAGE}"
+        while rows := self._db.execute(query, {"last": last, "array": array_id}).fetchall():
             last = rows[-1][0]
             yield from (codec.loads(Job, text) for _, text in rows)
+
+    def members(self, array_id: str) -> list[Member]:
+        """Those that have not ended read as queued: the core knows better."""
+        query = (
+            "SELECT id, CASE WHEN ended THEN json_extract(job, '$.state', '$.exit_code', '$.started_at', '$.ended_at')"
+            " END FROM jobs WHERE id BETWEEN :array || '_0' AND :array || '_:' ORDER BY arrival"
+        )
+        rows = self._db.execute(query, {"array": array_id})
+        ends = ((job_id, json.loads(end or '["queued", null, null, null]')) for job_id, end in rows)
+        return [Member(job_id, JobState(state), *rest) for job_id, (state, *rest) in ends]
+
+    def ended_attempts(self, since: float) -> Iterator[tuple[str, int, float, float]]:
+        """The user, the GPUs, the start and the end of each."""
+        return self._db.execute("SELECT user, gpus, started_at, ended_at FROM attempts WHERE ended_at > ?", (since,))
 
     def job_by_id(self, job_id: str) -> Job | None:
         return self._latest("id", job_id)

@@ -4,15 +4,22 @@ import time
 from dataclasses import replace
 
 from nodeagent.coordinator import ranks
+from nodeagent.coordinator.arrays import index_of
 from nodeagent.coordinator.attempt import Attempt
 from nodeagent.coordinator.core import Core
 from nodeagent.coordinator.job import Job
-from nodeagent.model.status import AttemptStatus, Failure, JobNode, JobState, JobStatus, Reason
+from nodeagent.model.status import AttemptStatus, Failure, Forecast, JobNode, JobState, JobStatus, Reason
+from nodeagent.model.units import listed
+from nodeagent.scheduler.explain import Explainer, Waiting
 
 
-def summary(job: Job, core: Core) -> JobStatus:
-    attempt, shape, reason = _shown(job), job.spec.group.shape, _reason(job, core)
-    asked = None if shape.gpus is None else shape.gpus * shape.bundles
+def summary(job: Job, core: Core, explainer: Explainer | None = None) -> JobStatus:
+    """A listing passes one explainer for all its jobs."""
+    attempt, request = _shown(job), core.scheduler.queue.requests.get(job.id)
+    waiting = request and (explainer or Explainer(core.scheduler, time.time())).waiting(request)
+    reason = _in_line(job, waiting) if waiting else _reason(job, core)
+    shapes = [group.shape for group in job.spec.groups if group.colocate is None]
+    asked = None if any(s.gpus is None for s in shapes) else sum((s.gpus or 0) * s.bundles for s in shapes)
     return JobStatus(
         id=job.id,
         name=job.spec.name,
@@ -32,7 +39,24 @@ def summary(job: Job, core: Core) -> JobStatus:
         git_dirty=job.spec.code.git_dirty,
         failure=job.failure,
         time_limit=job.spec.time_limit,
+        priority=job.spec.priority,
+        preemptible=job.spec.preemptible,
+        position=waiting.position if waiting else None,
+        latest_start=waiting.latest_start if waiting else None,
+        array_id=job.array_id,
+        array_index=index_of(job),
+        array_size=job.spec.array.size if job.spec.array else None,
     )
+
+
+def forecast(job: Job, core: Core) -> Forecast:
+    if job.state.ended or job.awaits:
+        return Forecast(f"it would be {_reason(job, core).text}")
+    reason, bundles = Explainer(core.scheduler, time.time()).forecast(core.line.request(job))
+    gpus: dict[str, set[int]] = {}
+    for bundle in bundles:
+        gpus.setdefault(bundle.node, set()).update(bundle.gpus)
+    return Forecast(reason, tuple(JobNode(node, tuple(sorted(indexes))) for node, indexes in gpus.items()))
 
 
 def detail(job: Job, core: Core) -> JobStatus:
@@ -74,6 +98,17 @@ def _silent(job: Job, core: Core) -> list[str]:
     return [name for name in job.attempt.awaited() if not core.nodes[name].connected]
 
 
+def _in_line(job: Job, waiting: Waiting) -> Reason:
+    text = waiting.reason.text
+    text += f"; it starts by {_moment(waiting.latest_start)}" if waiting.latest_start else ""
+    text += f"; it was {last.text}" if job.past and job.past[-1].preempted and (last := job.past[-1].reason) else ""
+    return replace(waiting.reason, text=text)
+
+
+def _moment(when: float) -> str:
+    return time.strftime("%H:%M:%S %Z" if when < time.time() + 43_200 else "%Y-%m-%d %H:%M %Z", time.localtime(when))
+
+
 def _reason(job: Job, core: Core) -> Reason:
     if job.state is JobState.QUEUED and job.held:
         if strays := core.strays_of(job.id):
@@ -81,18 +116,16 @@ def _reason(job: Job, core: Core) -> Reason:
         text = f"held: it was restored from a backup, and may have run since; `update {job.id} --release` starts it"
         return Reason("held", text)
     if job.retry_at is not None and (last := job.past[-1].reason):
-        due = time.strftime("%H:%M:%S %Z", time.localtime(job.retry_at))
-        return Reason("backing_off", f"waiting until {due} to try again: {last.text}")
+        return Reason("backing_off", f"waiting until {_moment(job.retry_at)} to try again: {last.text}")
+    if job.state is JobState.QUEUED and job.awaits:
+        events = [f"{name} to {'succeed' if name in job.spec.after else 'end'}" for name in job.awaits]
+        return Reason("dependency", f"waiting for {listed(events)}")
     if silent := _silent(job, core):
-        return replace(job.reason, text=f"{job.reason.text}; no word from {_listed(silent)}, unreachable")
+        return replace(job.reason, text=f"{job.reason.text}; no word from {listed(silent)}, unreachable")
     if job.state.ended and job.attempt and job.attempt.launched and job.attempt.written_off:
-        left = f"whatever was left on {_listed(list(job.attempt.written_off))} is stopped when it returns"
+        left = f"whatever was left on {listed(job.attempt.written_off)} is stopped when it returns"
         return replace(job.reason, text=f"{job.reason.text}; {left}")
     return job.reason
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names) if len(names) <= 4 else f"{names[0]} and {len(names) - 1} more nodes"
 
 
 def _attempt(job: Job, attempt: Attempt) -> AttemptStatus:

@@ -22,6 +22,7 @@ class Watch:
         for node in self._books.nodes.values():
             self._books.effects.append(e.Remind(e.NodeTimedOut(node.name), self._timeout))
             self._restart_leases(node)
+            self._books.offer(node)
 
     def handle(self, event: e.Event, now: float) -> None:
         nodes = self._books.nodes
@@ -60,7 +61,7 @@ class Watch:
             self._books.effects.append(e.SaveNode(name))
         self._on_observed(self._books.nodes[name], observed, now)
         self._review(self._books.nodes[name], now)
-        self._books.effects.append(e.Remind(e.PlacementDue(), 0))
+        self._offer_anew(self._books.nodes[name])
         self._books.tell([name])
 
     def _on_observed(self, node: Node, observed: Observed, now: float) -> None:
@@ -71,7 +72,7 @@ class Watch:
                 self._on_report(node, report, now)
             self._enforce_drains(node, now)
         if _offer(node) != before:
-            self._books.effects.append(e.Remind(e.PlacementDue(), 0))
+            self._offer_anew(node)
         self._restart_leases(node)
         self._books.tell([node.name] if heartbeat_for(node) else [])
 
@@ -112,12 +113,16 @@ class Watch:
         if not node.connected:
             return
         node.presence = Presence.AWAY
-        self._books.effects.append(e.Remind(e.PlacementDue(), 0))
+        self._offer_anew(node)
         self._books.effects.append(e.Remind(e.NodeTimedOut(node.name), self._timeout))
         self._books.effects += map(e.Announce, [*self._prefetches.requested, *(job.id for job in node.jobs.values())])
         for report in node.observed.reports:
             if report.attempt_id in node.jobs:
                 self._keep_log_ends(node, report)
+
+    def _offer_anew(self, node: Node) -> None:
+        self._books.offer(node)
+        self._books.effects.append(e.Remind(e.PlacementDue(), 0))
 
     def _review(self, node: Node, now: float) -> None:
         for job in list(node.jobs.values()):
@@ -167,4 +172,5 @@ class Watch:
 
 def _offer(node: Node) -> object:
     """What placement depends on, besides the jobs."""
-    return node.state, node.record.inventory, node.inventory.foreign, [report.gpu_uuids for report in node.strangers()]
+    strangers = [report.gpu_uuids for report in node.strangers() if report.gpu_uuids]
+    return node.state, node.record.inventory, node.inventory.foreign, strangers

@@ -1,6 +1,7 @@
 """Durations, sizes and counts, as people type and read them."""
 
 import re
+from collections.abc import Sequence
 
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _NUMBER = r"\d{1,15}(?:\.\d+)?"
@@ -46,6 +47,12 @@ def format_size(size: float) -> str:
 
 def counted(count: float, noun: str) -> str:
     return f"{count:g} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(names: Sequence[str], most: int = 4) -> str:
+    return (
+        ", ".join(names) if len(names) <= most else f"{', '.join(names[: most - 1])} and {len(names) - most + 1} more"
+    )
 
 
 def natural_order(name: str) -> list[tuple[str, int]]:

@@ -1,6 +1,7 @@
-"""Where one worker group's bundles go: all of them, or none."""
+"""Where a gang's bundles go: all of them, or none."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -8,60 +9,39 @@ from nodeagent.model.attempt import Bundle
 from nodeagent.model.gpu import Gpu
 from nodeagent.model.spec import Shape
 from nodeagent.model.units import natural_order
+from nodeagent.scheduler import topology
+from nodeagent.scheduler.hosts import NO_MODEL, Host, Resources, by_node, grant
+from nodeagent.scheduler.request import Demand
+from nodeagent.scheduler.view import View
+
+Bundles = tuple[Bundle, ...]
 
 
 @dataclass(frozen=True)
-class Resources:
-    gpus: tuple[Gpu, ...]  # By ascending index.
-    millicpus: int
-    memory_bytes: int
+class Taste:
+    """Decides among the places that fit."""
 
-    def without(self, bundles: Sequence[Bundle]) -> "Resources":
-        taken = {uuid for bundle in bundles for uuid in bundle.gpu_uuids}
-        return Resources(
-            tuple(gpu for gpu in self.gpus if gpu.uuid not in taken),
-            self.millicpus - sum(bundle.millicpus for bundle in bundles),
-            self.memory_bytes - sum(bundle.memory_bytes for bundle in bundles),
-        )
+    avoid: Container[str] = ()
+    warm: Container[str] = ()  # Nodes that have the venv.
+    choose: Callable[[Sequence[Gpu], int], Sequence[Gpu]] = topology.choose
 
 
-@dataclass(frozen=True)
-class Room:
-    """A node, as the scheduler sees it."""
-
-    node: str
-    total: Resources  # With only the GPUs that can be handed out.
-    free: Resources
-    ready: bool = True
-    out: frozenset[str] = frozenset()  # UUIDs in `total` that no job's end would free: quarantined ones, say.
-    excuse: str | None = None  # Why it is not ready.
-
-    def emptied(self) -> "Room":
-        return replace(self, free=replace(self.total, gpus=tuple(g for g in self.total.gpus if g.uuid not in self.out)))
+_ANY = Taste()
 
 
-def place(shape: Shape, rooms: Iterable[Room]) -> tuple[Bundle, ...] | None:
-    """Bundles in rank order: by node name, then by GPU index."""
-    offers = [(room, list(islice(_carve(shape, room), 1 if shape.spread else shape.bundles))) for room in rooms]
-    offers = [(room, bundles) for room, bundles in offers if bundles]
-    if sum(len(bundles) for _, bundles in offers) < shape.bundles:
+def fits(demand: Demand, view: View) -> bool:
+    return _each_fits(demand, view) and (len(demand.shapes) == 1 or _gang(demand, view, _ANY, None) is not None)
+
+
+def place(demand: Demand, view: View, taste: Taste = _ANY) -> Bundles | None:
+    """In rank order: by group, then by node name, then by GPU index."""
+    if not _each_fits(demand, view):
         return None
-    # The fullest nodes first, which keeps the others whole. Who asks for whole nodes gets the largest.
-    direction = -1 if shape.gpus is None else 1
-    offers.sort(key=lambda offer: (direction * len(offer[0].free.gpus), natural_order(offer[0].node)))
-    chosen = _on_fewest_nodes([bundles for _, bundles in offers], shape.bundles)
-    return number(sorted(chosen, key=lambda bundle: (natural_order(bundle.node), bundle.gpus)))
+    trusted = {node for node in view.hosts if node not in taste.avoid} if taste.avoid else None
+    return (_close_together(demand, view, taste, trusted) if trusted else None) or _close_together(demand, view, taste)
 
 
-def candidates(shape: Shape, rooms: Iterable[Room], spare: int) -> tuple[str, ...]:
-    """The nodes that a waiting job may well get: enough to hold it and `spare` more, the emptiest first."""
-    able = [room for room in rooms if next(_carve(shape, room.emptied()), None)]
-    able.sort(key=lambda room: (not room.ready, -len(room.free.gpus), natural_order(room.node)))
-    needed = {bundle.node for bundle in place(shape, [room.emptied() for room in able]) or ()}
-    return tuple(room.node for room in able[: len(needed) + spare])
-
-
-def number(bundles: Iterable[Bundle]) -> tuple[Bundle, ...]:
+def number(bundles: Iterable[Bundle]) -> Bundles:
     numbered, rank = [], 0
     for index, bundle in enumerate(bundles):
         numbered.append(replace(bundle, index=index, first_rank=rank))
@@ -69,39 +49,121 @@ def number(bundles: Iterable[Bundle]) -> tuple[Bundle, ...]:
     return tuple(numbered)
 
 
-def _on_fewest_nodes(offers: list[list[Bundle]], count: int) -> list[Bundle]:
+def _each_fits(demand: Demand, view: View) -> bool:
+    return all(view.offers(bundle).hold(shape.bundles) for _, shape, bundle in demand.own)
+
+
+def _close_together(demand: Demand, view: View, taste: Taste, among: set[str] | None = None) -> Bundles | None:
+    """Inside one NVLink domain or else one rack, the fullest that holds it; failing that, anywhere."""
+    anywhere = _gang(demand, view, taste, among)
+    if anywhere is None or len(used := {bundle.node for bundle in anywhere}) == 1:
+        return anywhere
+    _, shape, bundle = demand.own[0]
+    for level in range(2):
+        if len(spanned := {view.hosts[node].neighbourhoods[level] for node in used}) == 1 and None not in spanned:
+            break
+        room: Counter[str] = Counter()
+        for nodes in view.offers(bundle).nodes.values():
+            for node, count in nodes.items():
+                if name := view.hosts[node].neighbourhoods[level]:
+                    room[name] += count
+        for _, name in sorted((count, name) for name, count in room.items() if count >= shape.bundles):
+            inside = {node for node in among or view.hosts if view.hosts[node].neighbourhoods[level] == name}
+            if bundles := _gang(demand, view, taste, inside):
+                return bundles
+    return anywhere
+
+
+def _gang(demand: Demand, view: View, taste: Taste, among: set[str] | None) -> Bundles | None:
+    if len(demand.shapes) > 1:
+        among = {node for node in (view.hosts if among is None else among) if view.hosts[node].runs_groups}
+    groups: dict[int, list[Bundle]] = {}
+    for group, shape, bundle in demand.own:
+        if groups:
+            view = _without(view, by_node(next(reversed(groups.values()))))
+        if not (bundles := _group(shape, view.offers(bundle).nodes, view, taste, among)):
+            return None
+        groups[group] = bundles
+    for group, (shape, host) in enumerate(zip(demand.shapes, demand.hosts, strict=True)):
+        if host is not None:
+            groups[group] = _colocated(shape, groups[host])
+            if len(groups[group]) < shape.bundles:
+                return None
+    return number(replace(bundle, group=group) for group in sorted(groups) for bundle in _in_order(groups[group]))
+
+
+def _without(view: View, taken: Mapping[str, Resources]) -> View:
+    rest = view.fork(lambda host: (view.free(host.name) or Resources()).minus(taken[host.name]))
+    rest.touch(taken)
+    return rest
+
+
+def _group(
+    shape: Shape, offers: Mapping[str, Mapping[str, int]], view: View, taste: Taste, among: set[str] | None
+) -> list[Bundle]:
+    """On one model of GPU: whichever needs the fewest nodes, and then has the fullest."""
+    # The fullest nodes first, which keeps the others whole. Who asks for whole nodes gets the largest.
+    direction = -1 if shape.gpus is None else 1
+
+    def rank(node: str) -> tuple[int, bool, str]:
+        free = view.free(node)
+        return direction * len(free.gpus if free else ()), node not in taste.warm, view.hosts[node].order
+
+    choices = []
+    for model, nodes in offers.items():
+        counts = nodes if among is None else {node: nodes[node] for node in nodes.keys() & among}
+        if sum(counts.values()) >= shape.bundles:
+            chosen = _fewest_nodes(sorted(counts, key=rank), counts, shape.bundles)
+            choices.append((len(chosen), max(map(rank, chosen)), model, chosen))
+    if not choices:
+        return []
+    *_, model, chosen = min(choices)
+    return [
+        bundle
+        for node, count in chosen.items()
+        for bundle in _carve(shape, view.hosts[node], view.free(node) or Resources(), model, count, taste)
+    ]
+
+
+def _fewest_nodes(ranked: list[str], counts: Mapping[str, int], missing: int) -> dict[str, int]:
     """Takes the largest offers until a single one covers the rest; for that, the earliest that does."""
-    chosen: list[Bundle] = []
-    for largest in sorted(offers, key=len, reverse=True):
-        missing = count - len(chosen)
-        if len(largest) >= missing:
-            used = {bundle.node for bundle in chosen}
-            return chosen + next(o for o in offers if len(o) >= missing and o[0].node not in used)[:missing]
-        chosen += largest
+    chosen: dict[str, int] = {}
+    for largest in sorted(ranked, key=counts.__getitem__, reverse=True):
+        if counts[largest] >= missing:
+            return chosen | {next(node for node in ranked if counts[node] >= missing and node not in chosen): missing}
+        chosen[largest] = counts[largest]
+        missing -= counts[largest]
     raise AssertionError("the offers were counted")
 
 
-def _carve(shape: Shape, room: Room) -> Iterator[Bundle]:
-    """As many bundles as the room's free resources give."""
-    total, free = room.total, room.free
-    gpus = len(total.gpus) if shape.gpus is None else shape.gpus
-    if not total.gpus and shape.gpus != 0:
-        return
-    # A bundle without GPUs has one CPU's share of the node.
-    part, whole = (gpus, len(total.gpus)) if gpus else (1000, max(total.millicpus, 1000))
-    while len(free.gpus) >= gpus:
-        millicpus = _grant(shape.millicpus, total.millicpus * part // whole, free.millicpus)
-        memory = _grant(shape.memory_bytes, total.memory_bytes * part // whole, free.memory_bytes)
-        if millicpus is None or memory is None:
-            return
-        indexes, uuids = tuple(gpu.index for gpu in free.gpus[:gpus]), tuple(gpu.uuid for gpu in free.gpus[:gpus])
-        bundle = Bundle(0, room.node, indexes, uuids, millicpus, memory, 0, shape.workers or max(gpus, 1))
-        yield bundle
-        free = free.without([bundle])
+def _carve(shape: Shape, host: Host, free: Resources, model: str, count: int, taste: Taste) -> Iterator[Bundle]:
+    """The best set of GPUs for all these bundles, and within it the best for each."""
+    pool = [gpu for gpu in host.gpus if gpu.uuid in free.gpus and gpu.model == model and model != NO_MODEL]
+    size = len(pool) if shape.gpus is None else shape.gpus
+    pool = list(taste.choose(pool, size * count))
+    for _ in range(count):
+        gpus = taste.choose(pool, size) if size > 1 else pool[:size]
+        pool = [gpu for gpu in pool if all(gpu is not taken for taken in gpus)]
+        millicpus, memory = grant(shape, host, free, size)
+        free = free.minus(Resources(frozenset(), millicpus, memory))
+        indexes, uuids = tuple(gpu.index for gpu in gpus), tuple(gpu.uuid for gpu in gpus)
+        yield Bundle(0, host.name, indexes, uuids, millicpus, memory, 0, shape.workers or max(size, 1))
 
 
-def _grant(asked: int | None, share: int, free: int) -> int | None:
-    """A default share gives way by up to half, so that a small CPU-only job strands no GPU."""
-    if asked is not None:
-        return asked if asked <= free else None
-    return min(share, free) if 2 * free >= share else None
+def _colocated(shape: Shape, hosts: Sequence[Bundle]) -> list[Bundle]:
+    """Cut from the host group's bundles, none across two. They hold nothing of their own."""
+    cuts = [cut for bundle in _in_order(hosts) for cut in _cuts(shape, bundle, -(-shape.bundles // len(hosts)))]
+    if shape.spread:
+        cuts = list({cut.node: cut for cut in reversed(cuts)}.values())[::-1]
+    return list(islice(cuts, shape.bundles))
+
+
+def _cuts(shape: Shape, host: Bundle, without_gpus: int) -> Iterator[Bundle]:
+    size = len(host.gpus) if shape.gpus is None else shape.gpus
+    for first in range(0, len(host.gpus) - size + 1, size) if size else [0] * without_gpus:
+        indexes, uuids = host.gpus[first : first + size], host.gpu_uuids[first : first + size]
+        yield Bundle(0, host.node, indexes, uuids, 0, 0, 0, shape.workers or max(size, 1))
+
+
+def _in_order(bundles: Iterable[Bundle]) -> list[Bundle]:
+    return sorted(bundles, key=lambda bundle: (natural_order(bundle.node), bundle.gpus))

@@ -1,65 +1,104 @@
-"""Which waiting jobs start now: all or nothing, in order of arrival."""
+"""The order of the waiting jobs: by priority, then by their users' recent GPU time, then by when they are due.
 
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+A job is due once it has waited as long as its time limit, or a day if that is less. So short jobs pass long ones, but
+none passes a job of the same user and priority that came a day earlier.
+"""
 
-from nodeagent.model.attempt import Bundle
-from nodeagent.model.spec import Shape
-from nodeagent.model.status import Reason
-from nodeagent.model.units import counted
-from nodeagent.scheduler.admission import describe
-from nodeagent.scheduler.placement import Room, place
+import heapq
+import math
+from bisect import bisect_left, insort
+from collections.abc import Callable, Hashable, Iterator
+from functools import cache
 
-BEHIND = Reason("behind", "an earlier job is waiting for room, and jobs start in order of arrival")
+from nodeagent.scheduler.request import Request
 
+LONGEST_PATIENCE = 86_400.0
 
-@dataclass(frozen=True)
-class Start:
-    job_id: str
-    bundles: tuple[Bundle, ...]
-
-
-@dataclass(frozen=True)
-class Wait:
-    job_id: str
-    reason: Reason
+Standing = Callable[[str], float]
+_Entry = tuple[float, int, float, Request]  # When it is due, its arrival, its span.
 
 
-def schedule(
-    queue: Iterable[tuple[str, Shape]], rooms: Sequence[Room], suspects: Mapping[str, Container[str]] | None = None
-) -> Iterator[Start | Wait]:
-    """Decisions for the front of the queue. Jobs that get none wait for the reason BEHIND.
-
-    `suspects` has, by job id, the nodes that a job takes only if it cannot start without them.
-    """
-    ready = {room.node: room for room in rooms if room.ready}
-    too_large: dict[Shape, Reason] = {}
-    for job_id, shape in queue:
-        if shape in too_large:
-            yield Wait(job_id, too_large[shape])
-            continue
-        avoided = (suspects or {}).get(job_id)
-        elsewhere = place(shape, [room for room in ready.values() if room.node not in avoided]) if avoided else None
-        if bundles := elsewhere or place(shape, ready.values()):
-            yield Start(job_id, bundles)
-            for bundle in bundles:
-                room = ready[bundle.node]
-                ready[bundle.node] = replace(room, free=room.free.without([bundle]))
-        elif place(shape, [room.emptied() for room in ready.values()]):
-            yield Wait(job_id, _no_room(shape, list(ready.values())))
-            return
-        else:
-            # No job's end would let this one start, so it holds up no other.
-            text = f"needs {describe(shape)}, more than the ready nodes ({len(ready)} of {len(rooms)}) can hold"
-            if out := sum(len(room.out) for room in ready.values()):
-                text += f" with {counted(out, 'GPU')} quarantined, missing or used outside nodeagent"
-            text += next((f"; on {room.node}, {room.excuse}" for room in rooms if room.excuse), "")
-            yield Wait(job_id, too_large.setdefault(shape, Reason("nodes_not_ready", text)))
+def due(request: Request) -> float:
+    return request.submitted_at + min(request.time_limit or math.inf, LONGEST_PATIENCE)
 
 
-def _no_room(shape: Shape, rooms: Sequence[Room]) -> Reason:
-    free, total = sum(len(room.free.gpus) for room in rooms), sum(len(room.total.gpus) for room in rooms)
-    if shape.gpus == 0 or place(replace(shape, millicpus=0, memory_bytes=0), rooms):
-        return Reason("no_cpus_or_memory", f"waiting for {describe(shape)}; other jobs hold the CPUs or the memory")
-    most = f", at most {max(len(room.free.gpus) for room in rooms)} on one node" if free and len(rooms) > 1 else ""
-    return Reason("no_gpus", f"waiting for {describe(shape)}; {free} of {counted(total, 'GPU')} free{most}")
+class Queue:
+    def __init__(self, due: Callable[[Request], float] = due) -> None:
+        self.requests: dict[str, Request] = {}
+        self._due = due
+        self._lines: dict[Hashable, list[_Entry]] = {}  # Of one user and priority.
+        self._lanes: dict[Hashable, list[_Entry]] = {}  # Of those that differ only in their time limits.
+
+    def add(self, request: Request) -> None:
+        self.requests[request.id] = request
+        entry = (*self._key(request), request.span, request)
+        insort(self._lines.setdefault(_line(request), []), entry)
+        insort(self._lanes.setdefault(_lane(request), []), entry)
+
+    def remove(self, job_id: str) -> None:
+        if request := self.requests.pop(job_id, None):
+            for index, name in ((self._lines, _line(request)), (self._lanes, _lane(request))):
+                del index[name][bisect_left(index[name], self._key(request))]
+                if not index[name]:
+                    del index[name]
+
+    def position(self, request: Request, standing: Standing) -> int:
+        """From 1. The request need not be in the queue."""
+        ours, key, ahead = (-request.priority, standing(request.user)), self._key(request), 0
+        for line in self._lines.values():
+            theirs = -line[0][3].priority, standing(line[0][3].user)
+            ahead += len(line) if theirs < ours else bisect_left(line, key) if theirs == ours else 0
+        return ahead + 1
+
+    def in_order(self, standing: Standing) -> Iterator[Request]:
+        def key(entry: _Entry) -> tuple[int, float, float, int]:
+            return -entry[3].priority, standing(entry[3].user), entry[0], entry[1]
+
+        return (entry[3] for entry in heapq.merge(*self._lines.values(), key=key))
+
+    def walk(self, standing: Standing) -> "Walk":
+        return Walk(self, standing)
+
+    def _key(self, request: Request) -> tuple[float, int]:
+        return self._due(request), request.arrival
+
+
+class Walk:
+    """Gives the first job of each lane, in order. Where that cannot start, mostly none behind it in its lane can."""
+
+    def __init__(self, queue: Queue, standing: Standing) -> None:
+        self._queue, self._standing = queue, cache(standing)
+        self._heap = [self._ranked(lane[0]) for lane in queue._lanes.values()]
+        heapq.heapify(self._heap)
+
+    def __iter__(self) -> Iterator[Request]:
+        heap = self._heap
+        while heap:
+            _, standing, entry = heapq.heappop(heap)
+            if standing == self._standing(entry[3].user):
+                yield entry[3]
+            else:
+                heapq.heappush(heap, self._ranked(entry))
+
+    def follow(self, request: Request, longest: float = math.inf) -> None:
+        """Lets the next job of its lane have a turn, passing over those that may run for longer than `longest`."""
+        lane = self._queue._lanes.get(_lane(request), [])
+        for index in range(bisect_left(lane, (self._queue._due(request), request.arrival + 1)), len(lane)):
+            if lane[index][2] <= longest:
+                heapq.heappush(self._heap, self._ranked(lane[index]))
+                return
+
+    def reconsider(self) -> None:
+        """Someone's standing has got worse."""
+        self._standing.cache_clear()
+
+    def _ranked(self, entry: _Entry) -> tuple[int, float, _Entry]:
+        return -entry[3].priority, self._standing(entry[3].user), entry
+
+
+def _line(request: Request) -> Hashable:
+    return request.user, request.priority
+
+
+def _lane(request: Request) -> Hashable:
+    return request.user, request.priority, request.demand, request.preemptible, request.array

@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 
 from nodeagent import RefusedError
+from nodeagent.coordinator import views
 from nodeagent.coordinator.core import Core
 from nodeagent.coordinator.events import (
     CancelRequested,
@@ -78,6 +79,9 @@ class Fleet:
     def ends(self, job, node, code=0, **changes):
         workers = tuple(replace(worker, exit_code=code) for worker in job.attempt.report_of(node).workers)
         return self.report(job.attempt.id, node, phase=Phase.ENDED, workers=workers, **changes)
+
+    def reason(self, job):
+        return views.summary(job, self.core).reason_code
 
     def goals(self):
         return {node: [order.goal for order in self.core.desired(node).orders] for node in NODES}
@@ -154,7 +158,7 @@ def test_node_that_declines_sends_the_job_back_to_its_place_in_the_queue(fleet):
 def test_cancel_of_a_queued_job_lets_the_next_one_start(fleet):
     fleet.running(nodes=1)
     large, small = fleet.submit(nodes=2), fleet.submit(nodes=1)
-    assert (large.reason.code, small.reason.code) == ("no_gpus", "behind")
+    assert (fleet.reason(large), fleet.reason(small)) == ("no_gpus", "reserved")
     fleet.core.handle(CancelRequested(large.id, "me"), now=2)
     assert (large.state, large.exit_code, small.state) == ("cancelled", 143, "preparing")
 
@@ -186,7 +190,7 @@ def test_silent_node_stops_nothing_and_gets_nothing_new(fleet):
     job = fleet.running(nodes=1)
     for node in NODES:
         fleet.core.handle(NodeDisconnected(node, "session"), now=2)
-    assert (job.state, fleet.submit(nodes=1).reason.code) == ("running", "nodes_not_ready")
+    assert (job.state, fleet.reason(fleet.submit(nodes=1))) == ("running", "nodes_not_ready")
 
 
 def test_cancelled_ray_job_whose_head_is_gone_stops_on_its_other_nodes(fleet):

@@ -9,18 +9,19 @@ import textwrap
 import pytest
 
 from nodeagent.agent.core import Core as AgentCore
-from nodeagent.coordinator import books, core
+from nodeagent.coordinator import books
 from nodeagent.coordinator.books import Books
 from nodeagent.coordinator.job import Job
+from nodeagent.scheduler.floor import Floor
 from tests.simulator.world import run
 
 QUICK_SET = 600
 
 # Where, the right code, the wrong code, and what the simulator must say.
 BUGS = {
-    "placement overlooks what it has just handed out": (
-        (core, "schedule"),
-        ("room.free.without([bundle])", "room.free"),
+    "placement overlooks what it has handed out": (
+        (Floor, "free"),
+        ("free = free.minus(holding.parts[node])", "pass"),
         "is given to two attempts",
     ),
     "a gang starts when its first node is ready": (

@@ -42,8 +42,8 @@ def test_workers_see_their_own_gpu_and_a_nodes_ranks_see_the_groups_but_never_an
     shell.running("--gpus", 2, "--", "sleep", "inf")
     alone = environments(shell, "--workers", 4)
     together = environments(shell, "--nodes", 1, "--gpus-per-node", 4)
-    assert columns(alone, "CUDA_VISIBLE_DEVICES", "LOCAL_RANK") == [(gpu, "0") for gpu in "2345"]
-    assert columns(together, "CUDA_VISIBLE_DEVICES", "LOCAL_RANK") == [("2,3,4,5", rank) for rank in "0123"]
+    assert columns(alone, "CUDA_VISIBLE_DEVICES", "LOCAL_RANK") == [(gpu, "0") for gpu in "4567"]
+    assert columns(together, "CUDA_VISIBLE_DEVICES", "LOCAL_RANK") == [("4,5,6,7", rank) for rank in "0123"]
     assert [env["NODEAGENT_GPU_UUIDS"] for env in alone] == [gpu["uuid"] for gpu in shell.json("gpus")[2:6]]
 
 

@@ -35,6 +35,10 @@ class Promises:
         for node in core.nodes.values():
             held = [u for job in node.jobs.values() for b in job.attempt.nodes[node.name] for u in b.gpu_uuids]
             assert len(held) == len(set(held)), f"a GPU of {node.name} is given to two attempts"
+            known = core.scheduler.floor.hosts.get(node.name)
+            assert known == (None if node.record.forgotten else node.host()), f"the scheduler misjudges {node.name}"
+        assert core.scheduler.queue.requests.keys() == {job.id for job in core.jobs.values() if job.may_start}
+        assert core.scheduler.floor.holdings.keys() == {job.id for job in core.jobs.values() if job.attempt}
 
     def check_new_supervisor(self, host, attempt_id, launch):
         assert attempt_id not in host.records, "an attempt got a second supervisor"

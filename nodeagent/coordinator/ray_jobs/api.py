@@ -19,6 +19,7 @@ from nodeagent.coordinator.ray_jobs.intake import Intake
 from nodeagent.coordinator.ray_jobs.packages import Shelves
 from nodeagent.coordinator.ray_jobs.request import read_request
 from nodeagent.coordinator.store import Store, Submission
+from nodeagent.coordinator.submission import submit
 from nodeagent.errors import NotFoundError, RefusedError, UnknownCallerError
 from nodeagent.wire.channel import CHUNK_BYTES
 
@@ -72,17 +73,17 @@ class RayJobs:
         # Nothing below awaits, so of two requests with one id only the first gets past this second look.
         self._require_unused(submission.id)
         self._store.announce_submission(replace(submission, request=_without(job_secrets, body)))
-        caller().require_own(self._fleet.submit(submission.request_id, caller().name, spec, job_secrets))
+        caller().require_own(submit(self._fleet, submission.request_id, caller().name, spec, job_secrets))
         return web.json_response({"job_id": submission.id, "submission_id": submission.id})
 
     async def _list(self, request: web.Request) -> web.Response:
         found = [(submission, self._fleet.job(job)) for submission, job in self._store.submissions()]
         return web.json_response(
-            [report.details(submission, job) for submission, job in found if caller().may_enter(job)]
+            [report.details(self._fleet, submission, job) for submission, job in found if caller().may_enter(job)]
         )
 
     async def _details(self, request: web.Request) -> web.Response:
-        return web.json_response(report.details(*self._find(request)))
+        return web.json_response(report.details(self._fleet, *self._find(request)))
 
     async def _delete(self, request: web.Request) -> web.Response:
         submission, job = self._find(request)

@@ -11,6 +11,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from nodeagent.coordinator import submission
+from nodeagent.coordinator.access import caller
 from nodeagent.coordinator.fleet import Fleet
 from nodeagent.coordinator.ray_jobs.order import DEADLINE, Answer, Order, Wanted
 from nodeagent.coordinator.ray_jobs.packages import Packages
@@ -51,7 +53,8 @@ class Intake:
                 answer = codec.loads(Answer, line)
                 if answer.spec is None:
                     raise RefusedError(answer.refusal, answer.hint)
-                self._fleet.check(answer.spec, answer.secrets)  # Or a refused job would leave a snapshot behind.
+                # Or a refused job would leave a snapshot behind.
+                submission.draft(self._fleet, caller().name, answer.spec, answer.secrets)
                 await self._fleet.snapshots.receive(_snapshot(child))
                 return answer.spec, answer.secrets
         except TimeoutError:

@@ -18,7 +18,7 @@ _MAX_LOG_CHARACTERS = 32_000_000  # Ray's protocol has the whole log in one stri
 _ENDINGS = {JobState.SUCCEEDED: "SUCCEEDED", JobState.FAILED: "FAILED", JobState.CANCELLED: "STOPPED"}
 
 
-def details(submission: Submission, job: Job) -> dict[str, Any]:
+def details(fleet: Fleet, submission: Submission, job: Job) -> dict[str, Any]:
     """Ray's JobDetails. This is the one place where the runtime_env, with its variables, is given back."""
     request = json.loads(submission.request)
     driver_failure = job.failure if job.failure and job.failure.rank is not None else None
@@ -34,7 +34,7 @@ def details(submission: Submission, job: Job) -> dict[str, Any]:
         "submission_id": submission.id,
         "status": _ENDINGS.get(job.state, "RUNNING" if _has_started(job) else "PENDING"),
         "entrypoint": request["entrypoint"],
-        "message": _message(job) + (f"\n{driver_failure.last_lines}".rstrip() if driver_failure else ""),
+        "message": _message(fleet, job) + (f"\n{driver_failure.last_lines}".rstrip() if driver_failure else ""),
         "error_type": error_type,
         "start_time": round(job.submitted_at * 1000),
         "end_time": None if job.ended_at is None else round(job.ended_at * 1000),
@@ -56,7 +56,7 @@ async def log_so_far(fleet: Fleet, job: Job) -> str:
         text = (
             _note(f"only the end of the log follows; `nodeagent logs {job.id}` has all") + text[-_MAX_LOG_CHARACTERS:]
         )
-    return text + (_note(_message(job), after=text) if _needs_explaining(job) else "")
+    return text + (_note(_message(fleet, job), after=text) if _needs_explaining(job) else "")
 
 
 async def follow_log(fleet: Fleet, job_id: str) -> AsyncGenerator[str]:
@@ -66,7 +66,7 @@ async def follow_log(fleet: Fleet, job_id: str) -> AsyncGenerator[str]:
         if _has_started(job) or job.state.ended:
             break
         news = [
-            _message(job),
+            _message(fleet, job),
             *(f"{node.name}: {node.progress}" for node in views.detail(job, fleet.core).nodes if node.progress),
         ]
         for sentence in news:
@@ -86,7 +86,7 @@ async def follow_log(fleet: Fleet, job_id: str) -> AsyncGenerator[str]:
     async for _ in fleet.watch(job_id):
         pass
     if _needs_explaining(job := fleet.job(job_id)):
-        yield _note(_message(job), after=last)
+        yield _note(_message(fleet, job), after=last)
 
 
 async def _output(fleet: Fleet, job: Job, *, follow: bool) -> AsyncGenerator[str]:
@@ -111,8 +111,8 @@ def _needs_explaining(job: Job) -> bool:
     return not _has_started(job) and job.state is not JobState.SUCCEEDED
 
 
-def _message(job: Job) -> str:
-    lines = [f"job {job.id} [{job.state}] {job.reason.text}"]
+def _message(fleet: Fleet, job: Job) -> str:
+    lines = [f"job {job.id} [{job.state}] {views.summary(job, fleet.core).reason}"]
     if job.failure and job.failure.rank is None:
         lines += [job.failure.last_lines.rstrip(), f"  try: {job.failure.hint}" if job.failure.hint else ""]
     return "\n".join(filter(None, lines))

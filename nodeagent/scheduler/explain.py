@@ -1,0 +1,103 @@
+"""Why a job waits, and what would become of one that is not yet submitted. Nothing here changes the scheduler."""
+
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
+from nodeagent.model.status import Reason
+from nodeagent.model.units import counted, listed
+from nodeagent.scheduler.floor import Floor, Reservation
+from nodeagent.scheduler.placement import Bundles, fits
+from nodeagent.scheduler.request import Demand, Request
+from nodeagent.scheduler.reservation import latest_start
+from nodeagent.scheduler.scheduler import ANYWHERE, UNRESERVED, Scheduler, Start
+from nodeagent.scheduler.words import describe_all
+
+
+@dataclass(frozen=True)
+class Waiting:
+    reason: Reason
+    position: int
+    latest_start: float | None = None
+
+
+class Explainer:
+    """For one moment. What many jobs have in common is worked out once."""
+
+    def __init__(self, scheduler: Scheduler, now: float) -> None:
+        self._scheduler, self._floor, self._now = scheduler, scheduler.floor, now
+        self._standing = cache(partial(scheduler.shares.standing, now=now))
+        self._obstacle = cache(partial(_obstacle, scheduler.floor))
+
+    def waiting(self, request: Request) -> Waiting:
+        queue, floor = self._scheduler.queue, self._floor
+        position = queue.position(request, self._standing)
+        kept = floor.claims.get(request.id) or (floor.reservation if floor.is_reserved_for(request.id) else None)
+        reason = self._reason(request, position, kept)
+        place = f"place {position} of {len(queue.requests) + (request.id not in queue.requests)} in the queue"
+        return Waiting(
+            replace(reason, text=f"{reason.text}; {place}"), position, latest_start(floor, kept) if kept else None
+        )
+
+    def forecast(self, request: Request) -> tuple[str, Bundles]:
+        """A sentence, and where the job would start if it would not have to queue."""
+        scheduler, kept = self._scheduler, self._floor.reservation
+        waiting = self.waiting(request)
+        ahead = kept and waiting.position <= scheduler.queue.position(kept.request, self._standing)
+        leads = kept is None or bool(ahead and scheduler.outranks(request, kept.request))
+        move = None if scheduler.over_quota(request, leads) else scheduler.move_for(request, leads, self._now)
+        if move is None:
+            return f"it would be {waiting.reason.text}", ()
+        if isinstance(move, Start):
+            return "it would start at once", move.bundles
+        return f"it would start after preempting {listed(sorted(move.awaited))}", move.bundles
+
+    def _reason(self, request: Request, position: int, kept: Reservation | None) -> Reason:
+        scheduler, floor, needs = self._scheduler, self._floor, f"waiting for {describe_all(request.demand)}"
+        if kept and request.id in floor.claims:
+            victims = listed(sorted(kept.awaited & floor.holdings.keys()))
+            return Reason("preempting", f"{needs}; it has preempted {victims}, and starts after their grace period")
+        if scheduler.array_is_full(request):
+            return Reason("array_limit", f"waiting for its turn; its array runs at most {request.max_running} at once")
+        quota, held = scheduler.policy.limits(request.user).gpu_quota, scheduler.shares.held[request.user]
+        code, text = self._obstacle(request.demand)
+        if not kept and code != "nodes_not_ready" and quota is not None and floor.size(request.demand):
+            used = f"{request.user} holds {counted(held, 'GPU')} of a quota of {quota}"
+            if held + floor.size(request.demand) > quota:
+                return Reason("quota", f"{needs}; {used}")
+            if code == "fits" or scheduler.over_quota(request):
+                return Reason("quota", f"{needs}; {used}, and the rest is kept for their earlier jobs")
+        if kept:
+            awaited = listed(sorted(kept.awaited & floor.holdings.keys()))
+            text += f"; {listed(list(kept.needs))} reserved for it, behind {awaited}"
+        elif code == "fits" or (code == "no_gpus" and position > 1):
+            code = "behind"
+        return Reason(code, f"{needs}; {text}")
+
+
+def _obstacle(floor: Floor, demand: Demand) -> tuple[str, str]:
+    """A reason's code, and the rest of its sentence."""
+    able = set[str]().union(*(floor.whole.offers(bundle).names() for _, _, bundle in demand.own))
+    hosts = sorted((floor.hosts[node] for node in able), key=lambda host: host.order)
+    troubles = [f"GPU {h.name}:{g.index} is {h.out[g.uuid]}" for h in hosts if h.out for g in h.gpus if g.uuid in h.out]
+    troubles += [f"on {host.name}, {host.excuse}" for host in hosts if host.excuse]
+    more = f"; and {len(troubles) - 3} more like that" if len(troubles) > 3 else ""
+    trouble = "".join(f"; {each}" for each in troubles[:3]) + more
+    ready = [host for host in hosts if not host.excuse]
+    if not fits(demand, floor.idle):
+        return "nodes_not_ready", f"that is more than the ready nodes ({len(ready)} of {len(hosts)}) can hold{trouble}"
+
+    free = [len(host.in_service.gpus - floor.busy) for host in ready]
+    text = f"{sum(free)} of {counted(sum(len(host.gpus) for host in ready), 'GPU')} free"
+    text += f", at most {max(free)} on one node" if sum(free) and len(free) > 1 else ""
+    if fits(demand, floor.view(UNRESERVED)):
+        return "fits", text
+    if floor.reservation and fits(demand, floor.view(ANYWHERE)):
+        unless = "a --time that ends before its start, or " if floor.reservation.window > 0 else ""
+        text += f", but reserved for job {floor.reservation.request.id} (only {unless}--preemptible gets past that)"
+        return "reserved", text
+    if floor.claims:
+        return "no_gpus", f"{text}; some are set aside for {listed(sorted(floor.claims))}{trouble}"
+    bare = Demand(tuple(replace(shape, millicpus=1, memory_bytes=1) for shape in demand.shapes), demand.hosts)
+    if not floor.size(demand) or (sum(free) >= floor.size(demand) and fits(bare, floor.view(ANYWHERE))):
+        return "no_cpus_or_memory", "other jobs hold the CPUs or the memory"
+    return "no_gpus", text + trouble

@@ -1,0 +1,61 @@
+"""Where, and by when, the first job that does not fit will start."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import chain, takewhile
+
+from nodeagent.model.gpu import Gpu
+from nodeagent.scheduler.clearing import Clearing
+from nodeagent.scheduler.floor import Floor, Outlook, Reservation
+from nodeagent.scheduler.placement import Taste, place
+from nodeagent.scheduler.preemption import may_preempt
+from nodeagent.scheduler.request import Holding, Request
+
+
+def plan(floor: Floor, request: Request) -> Reservation | None:
+    """A job that has the reservation may trade it for a better one, but never for one that waits for anything new."""
+    better = _plan(floor, request, floor.reservation) if floor.is_reserved_for(request.id) else None
+    return better or _plan(floor, request)
+
+
+def latest_start(floor: Floor, reservation: Reservation) -> float | None:
+    awaited = [floor.holdings[job_id] for job_id in reservation.awaited if job_id in floor.holdings]
+    victims = [each for each in awaited if may_preempt(floor, reservation.request, each) and not each.leaving]
+    ends = [each.until for each in awaited if each.leaving or not may_preempt(floor, reservation.request, each)]
+    latest = max([reservation.window, *ends]) + max((each.request.grace for each in victims), default=0)
+    return latest if math.isfinite(latest) else None
+
+
+def _plan(floor: Floor, request: Request, last: Reservation | None = None) -> Reservation | None:
+    demand = request.demand
+    outranking = request.priority if floor.has_preemptible_below(request.priority) else -math.inf
+    clearing = Clearing(floor, demand, Outlook(True, outranking))
+    if last:
+        awaited = [floor.holdings[job_id] for job_id in sorted(last.awaited) if job_id in floor.holdings]
+        in_time = takewhile(lambda holding: holding.until <= last.window, floor.by_end())
+        departures = chain(in_time, sorted(awaited, key=lambda holding: holding.until))
+    else:
+        departures = chain(floor.by_end(), _node_by_node(floor, request, clearing))
+    if not clearing.end(filter(floor.in_touch, chain(floor.borrowers(request.id), departures))):
+        return None
+
+    def busy_ones(pool: Sequence[Gpu], count: int) -> Sequence[Gpu]:
+        """Those that are free now stay at work if they can."""
+        return sorted(pool, key=lambda gpu: gpu.uuid not in floor.busy)[:count]
+
+    if not (bundles := place(demand, clearing.view, Taste(request.avoid, choose=busy_ones))):
+        return None
+    there = {holding.id: holding for bundle in bundles for holding in floor.on(bundle.node)}
+    victims = {job_id for job_id, holding in there.items() if may_preempt(floor, request, holding)}
+    ending = there.keys() & clearing.gone.keys() - victims
+    window = max((there[job_id].until for job_id in ending if there[job_id].until < math.inf), default=-math.inf)
+    return Reservation(request, bundles, ending | victims, window)
+
+
+def _node_by_node(floor: Floor, request: Request, clearing: Clearing) -> Iterator[Holding]:
+    """The jobs without a limit. Nobody knows which ends first, so the emptiest nodes are the best guess."""
+    able = set[str]().union(*(floor.idle.offers(bundle).names() for _, _, bundle in request.demand.own))
+    for node in sorted(
+        able, key=lambda node: (-clearing.free_gpus(node), len(floor.on(node)), floor.hosts[node].order)
+    ):
+        yield from sorted(floor.on(node), key=lambda holding: (-len(holding.parts[node].gpus), holding.since))

@@ -1,0 +1,1 @@
+"""Around the replay of a trace: reading it, summing up the result, and drawing it."""

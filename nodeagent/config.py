@@ -1,4 +1,4 @@
-"""The config file: `[defaults]` for the job flags, `[coordinator]` and `[agent]` for the daemons."""
+"""The config file: `[defaults]` for the job flags, `[targets]`, and `[coordinator]` and `[agent]` for the daemons."""
 
 import os
 import re
@@ -106,6 +106,7 @@ class _File:
     defaults: Any = field(metadata=reads(_as_written))
     coordinator: Any = field(metadata=reads(_as_written))
     agent: Any = field(metadata=reads(_as_written))
+    targets: Any = field(metadata=reads(_as_written))
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,7 @@ class Config:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     coordinator: CoordinatorConfig = field(default_factory=CoordinatorConfig)
     agent: AgentConfig = field(default_factory=AgentConfig)
+    targets: object = field(default_factory=dict, repr=False)  # As written: each is checked when it is used.
 
 
 def load_config(path: Path | None = None) -> Config:
@@ -137,6 +139,7 @@ def load_config(path: Path | None = None) -> Config:
         defaults=read_layer(file.get("defaults", {}), where("defaults")),
         coordinator=CoordinatorConfig(**coordinator),
         agent=AgentConfig(**table(AgentConfig, "agent")),
+        targets=file.get("targets", {}),
     )
 
 

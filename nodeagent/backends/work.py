@@ -81,7 +81,11 @@ class Work:
         return scripts.driver(self.command, self.workdir, self.runtime_env)
 
 
+def is_name(name: object) -> bool:
+    return isinstance(name, str) and bool(re.fullmatch(r"[a-z]([a-z0-9-]{0,61}[a-z0-9])?", name))
+
+
 def require_name(name: str) -> None:
-    if not (isinstance(name, str) and re.fullmatch(r"[a-z]([a-z0-9-]{0,61}[a-z0-9])?", name)):
+    if not is_name(name):
         rule = "a name is up to 63 small letters, digits and -, with a letter first and no - last"
         raise RefusedError(f"{name!r:.80} cannot name a job or a cluster: {rule}")

@@ -3,6 +3,7 @@
 import click
 
 from nodeagent.cli import access, daemons, doctor, fleet, install, jobs, launch, local, ray, replay, venv
+from nodeagent.cli.targets import add_target
 from nodeagent.errors import NodeagentError, RefusedError
 
 
@@ -40,6 +41,11 @@ for command in (
     venv.venv,
 ):
     cli.add_command(command)
+
+for name in ("run", "submit", "jobs", "status", "logs", "wait", "cancel"):
+    add_target(cli.commands[name], name)
+for name in ("start", "stop", "env"):
+    add_target(ray.ray.commands[name], f"ray_{name}")
 
 
 def dispatch() -> int:

@@ -10,12 +10,12 @@ pytest_plugins = ["tests.support.nvml", "tests.support.shell", "tests.support.se
 
 # Long files go first and short ones last, so that no worker is left to finish alone. A file goes by its longest match.
 ORDER = [
-    *("test_examples.py", "workers/test_init.py", "hosts/test_systemd.py"),
+    *("backends/test_contract.py", "test_examples.py", "workers/test_init.py", "hosts/test_systemd.py"),
     "workers/",  # Mostly to one worker, while the others are busy with those above: these share a Ray cluster.
-    *("test_docker.py", "faults/test_chaos.py", "faults/test_partitions.py"),
+    *("backends/", "test_docker.py", "faults/test_chaos.py", "faults/test_partitions.py"),
     *("ray_clusters/", "workers/test_example.py", "workers/test_jobs.py", "ray_jobs/"),
     "",  # All the rest.
-    *("venvs/", "gpus/", "inputs/"),
+    *("backends/test_work.py", "backends/test_forwarding.py", "venvs/", "gpus/", "inputs/"),
 ]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -10,12 +10,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 _FILE = click.Path(readable=False)  # For the shell's completion.
 
 
-def _value(name: str, metavar: str, help: str, **more: Any) -> tuple[str, Any]:
-    return name.removeprefix("--"), click.option(name, metavar=metavar, help=help, **more)
+def _value(name: str, metavar: str, help: str, **more: Any) -> tuple[str, str, Any]:
+    return name.removeprefix("--"), help, click.option(name, metavar=metavar, help=help, **more)
 
 
-def _switch(name: str, help: str) -> tuple[str, Any]:
-    return name, click.option(f"--{name}/--no-{name}", default=None, help=help)
+def _switch(name: str, help: str) -> tuple[str, str, Any]:
+    return name, help, click.option(f"--{name}/--no-{name}", default=None, help=help)
 
 
 _FLAGS = [
@@ -63,19 +63,21 @@ _FLAGS = [
     _value("--array", "N", "Make N jobs, each with its own $NODEAGENT_ARRAY_INDEX, from 0."),
     _value("--max-running", "K", "Run at most K jobs of the array at once."),
 ]
+HELP = {name: help for name, help, _ in _FLAGS}
+_OPTIONS = {name: option for name, _, option in _FLAGS}
 
 
 def some_job_flags(*names: str) -> Callable[[F], F]:
     def decorate(command: F) -> F:
         for name in reversed(names):
-            command = dict(_FLAGS)[name](command)
+            command = _OPTIONS[name](command)
         return command
 
     return decorate
 
 
 def job_flags_except(*names: str) -> Callable[[F], F]:
-    return some_job_flags(*(name for name, _ in _FLAGS if name not in names))
+    return some_job_flags(*(name for name in _OPTIONS if name not in names))
 
 
 def given(flags: Mapping[str, Any]) -> dict[str, Any]:

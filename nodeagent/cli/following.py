@@ -15,15 +15,23 @@ if TYPE_CHECKING:
     from nodeagent.model.status import JobStatus, LogChunk
 
 
+Output = Iterator[tuple[str, "LogChunk"]]  # Each with its job's id, if there are several jobs.
+
+
 def follow(client: "Client", job: "JobStatus", cancel_on: Sequence[signal.Signals], keep_in: Path | None) -> int:
     """Returns the code to exit with. `keep_in` is a folder for copies of the logs."""
     canceller = _Canceller(client, job, cancel_on)
     try:
-        chunks = client.logs(job, follow=True)  # From its first attempt, however soon that ends.
-        job = await_start(client, job)
+        if is_array(job):
+            from nodeagent.cli.arrays import ArrayOutput
+
+            chunks, plain = iter(ArrayOutput(client, job)), False
+        else:
+            chunks = of_one_job(client.logs(job, follow=True))  # From its first attempt, however soon that ends.
+            plain = len(await_start(client, job).workers) == 1
         chunks = _keeping(chunks, keep_in) if keep_in else chunks
         try:
-            show_logs(chunks, plain=len(job.workers) == 1)
+            show_logs(chunks, plain=plain)
         except NodeagentError as error:  # The job is more than its logs.
             say(f"the logs are incomplete: {error.message}")
         except OSError:
@@ -35,37 +43,52 @@ def follow(client: "Client", job: "JobStatus", cancel_on: Sequence[signal.Signal
     finally:
         canceller.finish()
 
-    from nodeagent.cli import report
+    from nodeagent.cli import arrays, report
 
     kept = [f"logs: {keep_in}"] if keep_in and keep_in.exists() else []
-    for line in [*kept, *report.whereabouts(job), report.outcome(job)]:
+    more = arrays.epilogue(client, job) if is_array(job) else report.whereabouts(job)
+    for line in [*kept, *more, report.outcome(job)]:
         say(line)
-    return 128 + canceller.signal if canceller.signal and job.state == "cancelled" else job.exit_code or 0
+    interrupted = job.state == "cancelled" or (is_array(job) and job.exit_code)
+    return 128 + canceller.signal if canceller.signal and interrupted else job.exit_code or 0
 
 
 def await_start(client: "Client", job: "JobStatus") -> "JobStatus":
     """Says what the job is waiting for, until it runs or has ended."""
     said: dict[str, str] = {}
+
+    def tell(subject: str, sentence: str, gist: str) -> None:
+        if said.get(subject) != gist:
+            said[subject] = gist
+            say(one_line(f"{subject}: {sentence}"))
+
     for status in client.watch(job):
-        news = {node.name: node.progress for node in status.nodes[:8] if node.progress}
+        for node in status.nodes[:8]:
+            if node.progress:
+                tell(node.name, node.progress, node.progress)
         if status.state in ("queued", "preparing", "running") and status.reason_code != "preparing":
-            news[f"job {status.id}"] = status.reason
-        for subject, sentence in news.items():
-            if said.get(subject) != sentence:
-                said[subject] = sentence
-                say(one_line(f"{subject}: {sentence}"))
+            # In a busy queue, the numbers in the sentence change with every job that comes or goes.
+            tell(f"job {status.id}", status.reason, status.reason_code if status.state == "queued" else status.reason)
         if status.started_at is not None and (status.state != "preparing" or len(status.attempts) > 1):
             break
     return status
 
 
-def show_logs(chunks: Iterable["LogChunk"], *, plain: bool) -> None:
+def of_one_job(chunks: Iterable["LogChunk"]) -> Output:
+    return (("", chunk) for chunk in chunks)
+
+
+def show_logs(chunks: Output, *, plain: bool) -> None:
     from nodeagent.cli.transcript import Transcript
 
     transcript = Transcript(sys.stdout.buffer, sys.stderr.buffer, plain=plain)
-    for chunk in chunks:
-        transcript.write(chunk)
+    for job, chunk in chunks:
+        transcript.write(chunk, job)
     transcript.finish()
+
+
+def is_array(job: "JobStatus") -> bool:
+    return job.id == job.array_id
 
 
 class _Canceller:
@@ -96,16 +119,16 @@ class _Canceller:
             say(f"error: job {self._job.id} was not cancelled: {error}")
 
 
-def _keeping(chunks: Iterator["LogChunk"], folder: Path) -> Iterator["LogChunk"]:
-    for chunk in chunks:
-        name = f"setup-{chunk.node}.log" if chunk.rank is None else f"rank-{chunk.rank}.log"
+def _keeping(chunks: Output, folder: Path) -> Output:
+    for job, chunk in chunks:
+        whose = ("setup", chunk.node) if chunk.rank is None else (chunk.group, f"rank-{chunk.rank}")
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            with (folder / name).open("ab") as log:
+            (folder / job).mkdir(parents=True, exist_ok=True)
+            with (folder / job / f"{'-'.join(filter(None, whose))}.log").open("ab") as log:
                 log.write(chunk.data)
         except OSError as error:  # A full quota must not end the run.
             say(f"warning: the rest of the logs cannot be kept in {folder}: {error.strerror}")
-            yield chunk
+            yield job, chunk
             yield from chunks
             return
-        yield chunk
+        yield job, chunk

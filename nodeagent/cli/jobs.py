@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from nodeagent.cli.common import complete_job, connect, json_option, marked, print_json, print_table, say
-from nodeagent.cli.following import await_start, show_logs
+from nodeagent.cli.common import complete_job, connect, json_option, print_json, print_table, say
+from nodeagent.cli.following import await_start, is_array, of_one_job, show_logs
 from nodeagent.errors import NotFoundError, RefusedError
 from nodeagent.model.units import format_duration
 
@@ -21,40 +21,44 @@ _jobs = click.argument("names", nargs=-1, required=True, metavar="JOB...", shell
 
 @click.command()
 @click.option("--all", "ended_too", is_flag=True, help="Those that have ended too.")
+@click.option("--user", metavar="NAME", help="Only this user's.")
+@click.option("--state", metavar="STATE", multiple=True, help="Only those in this state, such as queued or failed.")
+@click.option("--name", metavar="NAME", help="Only those with this name, which may be a glob.")
+@click.option("--array", metavar="JOB", shell_complete=complete_job, help="Each job of this array, ended or not.")
 @json_option
-def jobs(ended_too: bool, as_json: bool) -> None:
-    """List the jobs that are queued or running."""
-    from nodeagent.cli.report import elapsed
+def jobs(
+    ended_too: bool, user: str | None, state: Sequence[str], name: str | None, array: str | None, as_json: bool
+) -> None:
+    """List the jobs that are queued or running. An array takes one row."""
+    from nodeagent.cli.arrays import folded
+    from nodeagent.cli.report import print_jobs
 
-    found = connect().jobs(all=ended_too)
+    found = connect().jobs(all=ended_too, user=user, state=state, name=name, array=array)
     if as_json:
         print_json([{k: v for k, v in vars(job).items() if k not in ("workers", "nodes", "attempts")} for job in found])
-        return
-    print_table(
-        ["ID", "NAME", "USER", "STATE", "GPUS", "TIME", "REASON"],
-        [
-            [j.id, j.name, j.user, j.state, j.gpu_count and marked(str(j.gpu_count), j.simulated), elapsed(j), j.reason]
-            for j in found
-        ],
-    )
+    else:
+        print_jobs(found if array else folded(found))
 
 
 @click.command()
 @_job
 @json_option
 def status(job: str, as_json: bool) -> None:
-    """Show a job: its state, its first failure, its workers, its attempts."""
-    from nodeagent.cli.report import details, elapsed, listed
+    """Show a job: its state, its first failure, its workers, its attempts. Or an array, and its jobs."""
+    from nodeagent.cli.report import details, elapsed, listed, print_jobs, print_workers
 
-    found = connect().status(job)
+    client = connect()
+    found = client.status(job)
     if as_json:
         print_json(found)
         return
     click.echo("\n".join(details(found)))
+    if is_array(found):
+        click.echo()
+        print_jobs(client.jobs(array=found))
     if found.workers:
         click.echo()
-        rows = [[w.rank, w.node, ",".join(map(str, w.gpus)) or None, w.pid, w.exit_code] for w in found.workers]
-        print_table(["RANK", "NODE", "GPUS", "PID", "EXIT"], rows)
+        print_workers(found)
     if len(found.attempts) > 1 or (found.attempts and not found.nodes):
         click.echo()
         rows = [[a.number, elapsed(a), listed(a.nodes), a.reason] for a in found.attempts]
@@ -64,7 +68,12 @@ def status(job: str, as_json: bool) -> None:
 @click.command()
 @_job
 @click.option("--group", metavar="NAME", help="Only this worker group.")
-@click.option("--rank", type=click.IntRange(0, 2**31 - 1), metavar="R", help="Only this worker, byte for byte.")
+@click.option(
+    "--rank",
+    type=click.IntRange(0, 2**31 - 1),
+    metavar="R",
+    help="Only this worker, byte for byte: by default, of the first group.",
+)
 @click.option("-f", "--follow", is_flag=True, help="Go on until the job has ended.")
 @_attempt
 def logs(job: str, group: str | None, rank: int | None, follow: bool, attempt: int | None) -> None:
@@ -74,25 +83,28 @@ def logs(job: str, group: str | None, rank: int | None, follow: bool, attempt: i
     if attempt and attempt > max(len(found.attempts), 1):
         raise NotFoundError(f"job {found.id} has no attempt {attempt}; it has had {len(found.attempts)}")
     chunks = client.logs(found, group=group, rank=rank, follow=follow, attempt=attempt)
-    if found.started_at is None and not found.state.ended:
+    if found.started_at is None and not found.state.ended and not is_array(found):
         if follow:
             found = await_start(client, found)
         else:
             say(f"job {found.id} has not started: {found.reason}")  # Its set-up script may have something to say.
-    show_logs(chunks, plain=rank is not None or len(found.workers) == 1)
+    shown = [worker for worker in found.workers if group in (None, worker.group)]
+    show_logs(of_one_job(chunks), plain=rank is not None or len(shown) == 1)
 
 
 @click.command()
 @_job
 @click.option("--time", "limit", metavar="TIME", help="A new time limit, counted from the attempt's start.")
+@click.option("--priority", metavar="N", help="A new priority.")
 @click.option("--release", is_flag=True, help="Let it start, though it was restored from a backup.")
-def update(job: str, limit: str | None, release: bool) -> None:
+def update(job: str, limit: str | None, priority: str | None, release: bool) -> None:
     """Change a job that has not ended."""
-    if limit is None and not release:
-        raise RefusedError("there is nothing to change", hint="--time 8h")
-    found = connect().update(job, time=limit, release=release)
+    if limit is None and priority is None and not release:
+        raise RefusedError("there is nothing to change", hint="--time 8h, or --priority 10")
+    found = connect().update(job, time=limit, priority=priority, release=release)
     allowed = f", with a time limit of {format_duration(found.time_limit)}" if found.time_limit else ""
-    say(f"job {found.id} is {found.state}{allowed}")
+    level = "" if priority is None else f", at priority {found.priority}"
+    say(f"job {found.id} is {found.state}{level}{allowed}")
     if limit and (away := [node.name for node in found.nodes if node.unreachable]):
         say(f"warning: the old limit holds on {', '.join(away[:4])} for as long as that is unreachable")
 

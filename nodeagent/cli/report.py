@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from nodeagent.cli.common import printable
+from nodeagent.cli.common import marked, print_table, printable
 from nodeagent.model.units import counted, format_duration
 
 if TYPE_CHECKING:
@@ -24,6 +24,8 @@ def listed(names: Sequence[str]) -> str:
 def outcome(job: "JobStatus") -> str:
     """How it ended. A failure comes last, where the eye falls."""
     took = f" after {elapsed(job)}" if job.started_at else ""
+    if job.id == job.array_id:
+        return f"array {job.id} {job.state}{took}: {job.reason}"
     took += f", in attempt {job.attempt}" if len(job.attempts) > 1 else ""
     if job.failure:
         return f"job {job.id} failed{took}\n{failure(job.failure)}"
@@ -57,13 +59,17 @@ def whereabouts(job: "JobStatus") -> Iterator[str]:
 
 
 def details(job: "JobStatus") -> Iterator[str]:
-    yield f"job {job.id} ({job.name}): {job.state}"
+    yield f"{'array' if job.id == job.array_id else 'job'} {job.id} ({job.name}): {job.state}"
     yield failure(job.failure) if job.failure else printable(job.reason)
     facts = {
         "user": job.user,
         "command": printable(shlex.join(job.command)) or "none: a lasting Ray cluster",
         "git commit": job.git_commit and job.git_commit + (", with uncommitted edits" if job.git_dirty else ""),
         "submitted": _moment(job.submitted_at),
+        "priority": f"{job.priority}, preemptible" if job.preemptible else job.priority,
+        "position": job.position,
+        "starts by": job.latest_start and _moment(job.latest_start),
+        "array": None if job.array_index is None else f"{job.array_id}, index {job.array_index} of {job.array_size}",
         "run time": elapsed(job),
         "time limit": job.time_limit and format_duration(job.time_limit),
         "attempt": job.attempt,
@@ -77,6 +83,32 @@ def details(job: "JobStatus") -> Iterator[str]:
     if kept := [node.kept_until for node in job.nodes if node.kept_until]:
         tense = "are" if min(kept) > time.time() else "were"
         yield f"its logs, and files other than outputs, {tense} kept until {_moment(min(kept))}"
+
+
+def print_jobs(jobs: Sequence["JobStatus"]) -> None:
+    """The columns about the queue appear only when a job has something to put there."""
+    of_queue: dict[str, list[object]] = {
+        "PRIORITY": [job.priority for job in jobs],
+        "POSITION": [job.position for job in jobs],
+        "STARTS BY": [job.latest_start and _moment(job.latest_start) for job in jobs],
+    }
+    columns: dict[str, Sequence[object]] = {
+        "ID": [job.id for job in jobs],
+        "NAME": [job.name for job in jobs],
+        "USER": [job.user for job in jobs],
+        "STATE": [job.state for job in jobs],
+        "GPUS": [job.gpu_count and marked(str(job.gpu_count), job.simulated) for job in jobs],
+        "TIME": [elapsed(job) for job in jobs],
+        **{title: cells for title, cells in of_queue.items() if any(cells)},
+        "REASON": [job.reason for job in jobs],
+    }
+    print_table(list(columns), zip(*columns.values(), strict=True))
+
+
+def print_workers(job: "JobStatus") -> None:
+    rows = [[w.group, w.rank, w.node, ",".join(map(str, w.gpus)) or None, w.pid, w.exit_code] for w in job.workers]
+    first = 0 if len({worker.group for worker in job.workers}) > 1 else 1
+    print_table(["GROUP", "RANK", "NODE", "GPUS", "PID", "EXIT"][first:], [row[first:] for row in rows])
 
 
 def _moment(when: float) -> str:

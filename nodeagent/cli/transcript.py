@@ -17,14 +17,15 @@ class Transcript:
         self._unfinished: bytes | None = None  # The prefix of the line that the cursor is in.
         self._returned = False  # Whether the cursor is back at that line's start.
 
-    def write(self, chunk: LogChunk) -> None:
+    def write(self, chunk: LogChunk, job: str = "") -> None:
+        """`job` is for where several jobs share the screen."""
         if chunk.rank is None:
             lines = chunk.data.splitlines()
-            _send(self._aside, b"".join(b"[%s setup] %s\n" % (chunk.node.encode(), line) for line in lines))
+            _send(self._aside, b"".join(_prefix(job, chunk.node, "setup") + line + b"\n" for line in lines))
         elif self._plain:
             _send(self._out, chunk.data)
         else:
-            _send(self._out, self._prefixed(b"[rank %d] " % chunk.rank, chunk.data))
+            _send(self._out, self._prefixed(_prefix(job, chunk.group, f"rank {chunk.rank}"), chunk.data))
 
     def finish(self) -> None:
         if self._unfinished is not None:
@@ -37,6 +38,10 @@ class Transcript:
             start += prefix
         self._unfinished, self._returned = None if data.endswith(b"\n") else prefix, data.endswith(b"\r")
         return start + _LINE_START.sub(lambda found: found[0] + prefix, data)
+
+
+def _prefix(*words: str | None) -> bytes:
+    return f"[{' '.join(filter(None, words))}] ".encode()
 
 
 def _send(stream: IO[bytes], data: bytes) -> None:

@@ -14,10 +14,13 @@ from nodeagent.client.draft import Draft
 from nodeagent.client.locating import Locate, default_fleet
 from nodeagent.client.sender import Sender, secrets_of
 from nodeagent.errors import RefusedError, UnavailableError
+from nodeagent.model.options import as_flag, read_layer
 from nodeagent.model.spec import LastingCluster
+from nodeagent.model.tables import closest
 from nodeagent.model.units import natural_order, parse_duration
 from nodeagent.wire.convert import from_wire, to_bytes
 from nodeagent.wire.v1 import coordinator_pb2 as pb
+from nodeagent.wire.v1 import job_pb2
 
 if TYPE_CHECKING:
     from nodeagent.model.status import (
@@ -70,16 +73,34 @@ class Client:
     def close(self) -> None:
         self._connection.close()
 
-    def submit(self, command: Sequence[str] | str, *, cwd: StrPath = ".", **flags: Any) -> JobStatus:
-        """Queues `command`, as if typed in `cwd`. The keywords are the job flags: `nodes=2, gpus_per_node=4`."""
-        return self._submit(self._sender.draft(command, Path(cwd), flags))
+    def submit(
+        self, command: Sequence[str] | str = (), *, file: StrPath | None = None, cwd: StrPath = ".", **flags: Any
+    ) -> JobStatus:
+        """Queues `command`, or a job file, as if typed in `cwd`. The keywords are the job flags: `nodes=2, time=60`."""
+        for flag in flags.keys() & {"after", "after_any"}:
+            jobs = flags[flag] if isinstance(flags[flag], list | tuple) else [flags[flag]]
+            flags[flag] = [getattr(job, "id", job) for job in jobs if job is not None] or None
+        return self._submit(self._sender.draft(command, Path(cwd), flags, file=None if file is None else Path(file)))
 
     def status(self, job: str | JobStatus) -> JobStatus:
         return self._job_call("GetJob", pb.JobRequest(job=_name(job)))
 
-    def jobs(self, *, all: bool = False) -> list[JobStatus]:
-        """Those that have not ended or, with `all`, every one; in order of submission."""
-        return [_result(job) for job in self._connection.stream("ListJobs", pb.ListJobsRequest(all=all))]
+    def jobs(
+        self,
+        *,
+        all: bool = False,
+        user: str | None = None,
+        state: Sequence[str] | str = (),
+        name: str | None = None,
+        array: str | JobStatus | None = None,
+    ) -> list[JobStatus]:
+        """Those that have not ended or, with `all`, every one; in order of submission. `name` may be a glob pattern.
+
+        Asking for a state that is an end, or for the jobs of one `array`, implies `all`.
+        """
+        which = {key: _name(text) for key, text in (("user", user), ("name", name), ("array", array)) if text}
+        request = pb.ListJobsRequest(all=all, states=_states(state), **which)
+        return [_result(job) for job in self._connection.stream("ListJobs", request)]
 
     def watch(self, job: str | JobStatus, *, timeout: float | None = None) -> Iterator[JobStatus]:
         """The status now and after each change, until the job has ended."""
@@ -96,9 +117,17 @@ class Client:
         """Returns at once; the job then has its grace period."""
         return self._job_call("CancelJob", pb.JobRequest(job=_name(job)))
 
-    def update(self, job: str | JobStatus, *, time: float | str | None = None, release: bool = False) -> JobStatus:
-        """Gives a job a new time limit, counted from its attempt's start, or releases one that a restore has held."""
-        request = pb.UpdateJobRequest(job=_name(job), time_limit=_seconds(time, "--time"), release=release)
+    def update(
+        self,
+        job: str | JobStatus,
+        *,
+        time: float | str | None = None,
+        priority: int | str | None = None,
+        release: bool = False,
+    ) -> JobStatus:
+        """Changes a job's priority, or its time limit, counted from its attempt's start; or ends a restore's hold."""
+        limit, level = _seconds(time, "--time"), read_layer({"priority": priority}, as_flag).get("priority")
+        request = pb.UpdateJobRequest(job=_name(job), time_limit=limit, priority=level, release=release)
         return self._job_call("UpdateJob", request)
 
     def logs(
@@ -292,6 +321,15 @@ class Client:
 
 def _name(job: str | JobStatus) -> str:
     return job.encode(errors="replace").decode() if isinstance(job, str) else job.id
+
+
+def _states(typed: Sequence[str] | str) -> list[job_pb2.JobState.ValueType]:
+    from nodeagent.model.status import JobState
+
+    words = ",".join([typed] if isinstance(typed, str) else typed).lower().replace(",", " ").split()
+    if wrong := [word for word in words if word not in list(JobState)]:
+        raise RefusedError(f"{wrong[0]!r:.80} is not a state of a job", hint=closest(wrong[0], map(str, JobState)))
+    return [job_pb2.JobState.Value(f"JOB_STATE_{word.upper()}") for word in words]
 
 
 def _target(text: str) -> dict[str, Any]:

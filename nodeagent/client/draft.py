@@ -35,12 +35,14 @@ def draft(
     flags: Mapping[str, Any],
     fleet_defaults: Mapping[str, Any],
     cluster: LastingCluster | None = None,
-    file: JobFile | None = None,
+    path: Path | None = None,
 ) -> Draft:
     if not cwd.is_dir():
         raise RefusedError(f"there is no folder {cwd}")
-    file = file or JobFile()
+    file = _read(cwd / os.path.expanduser(path)) if path else JobFile()
     if not command and not file.groups[0].command and cluster is None:
+        if path:
+            raise RefusedError(f"{path} has no command to run", hint="command: python train.py")
         raise RefusedError("there is no command to run", hint="nodeagent run -- python train.py")
     cwd = cwd.resolve()
     defaults = (fleet_defaults, user_defaults(), project_defaults(cwd))
@@ -50,7 +52,7 @@ def draft(
     found = next((each for each, group in zip(discoveries, groups, strict=True) if not group.service), discoveries[0])
     for_groups = [_group_venv(found, cwd, options, extras) for extras in options.group_venv]
     from_files = {
-        name: value for path in options.env_file for name, value in read_env_file(typed_path(cwd, path)).items()
+        name: value for each in options.env_file for name, value in read_env_file(typed_path(cwd, each)).items()
     }
     output = typed_path(cwd, options.output) if options.output else None
     spec = JobSpec(
@@ -72,8 +74,8 @@ def draft(
         stall=None if cluster else options.stall,  # A cluster has no workers to show progress.
         priority=options.priority,
         preemptible=options.preemptible,
-        after=options.after,
-        after_any=options.after_any,
+        after=_job_names(options.after),
+        after_any=_job_names(options.after_any),
         array=_array(options, {**file.options, **flags}, cluster),
         venv_digest=_venv_digest([*discoveries, *for_groups]),
     )
@@ -84,6 +86,12 @@ def draft(
     found = replace(found, needs=tuple(name for each in (*discoveries, *for_groups) for name in each.needs))
     selection, warnings = _select(found, cwd, options, output)
     return Draft(spec, selection, secrets, warnings)
+
+
+def _read(path: Path) -> JobFile:
+    from nodeagent.client.job_file import read_job_file
+
+    return read_job_file(path)
 
 
 def _group_venv(job: Discovery, cwd: Path, options: JobOptions, extras: str) -> Discovery:
@@ -109,6 +117,13 @@ def _select(found: Discovery, cwd: Path, options: JobOptions, output: Path | Non
     home = Home.current()
     left_out = {folder.resolve(): "nodeagent's own" for folder in (home.data, home.state, home.cache)}
     return select(found.root, wanted, left_out | ({output: "--output"} if output else {})), warnings
+
+
+def _job_names(typed: Sequence[str]) -> tuple[str, ...]:
+    for name in typed:
+        if not name.strip() or not name.isprintable():  # As from `--after "$id"`, where that job's submit failed.
+            raise RefusedError(f"--after and --after-any take a job's id or name, not {name!r:.80}")
+    return tuple(name.strip() for name in typed)
 
 
 def _array(options: JobOptions, asked: Mapping[str, Any], cluster: LastingCluster | None) -> Array | None:

@@ -10,21 +10,20 @@ from nodeagent.wire.v1 import job_pb2
 
 
 def read_logs(connection: Connection, wanted: pb.ReadLogsRequest) -> Iterator[LogChunk]:
-    latest: dict[tuple[str, int | None], LogChunk] = {}
+    latest: dict[tuple[str, str | None, int | None], LogChunk] = {}
 
     def request() -> pb.ReadLogsRequest:
         resumed = pb.ReadLogsRequest()
         resumed.CopyFrom(wanted)
         for chunk in latest.values():
             resumed.attempt = chunk.attempt  # By now, another may be the latest.
-            resumed.resume.append(
-                job_pb2.LogChunk(node=chunk.node, rank=chunk.rank, offset=chunk.offset + len(chunk.data))
-            )
+            offset = chunk.offset + len(chunk.data)
+            resumed.resume.append(job_pb2.LogChunk(node=chunk.node, group=chunk.group, rank=chunk.rank, offset=offset))
         return resumed
 
     for message in connection.resumed("ReadLogs", request, for_good=wanted.follow):
         chunk = from_wire(LogChunk, message)
-        latest[chunk.node, chunk.rank] = chunk
+        latest[chunk.node, chunk.group, chunk.rank] = chunk
         yield chunk
 
 
@@ -33,14 +32,15 @@ def await_retry(statuses: Iterable[JobStatus], number: int, progress: Callable[[
     said: set[str] = set()
     for status in statuses:
         retried = len(status.attempts) > number
-        news = []
+        news: dict[str, str] = {}
         if retried or status.state == "queued":
-            news += [f"attempt {number} ended: {ended.reason}" for ended in status.attempts[number - 1 : number]]
-            news += [f"attempt {number + 1} begins" if retried else status.reason]
-        for sentence in (each.partition("\n")[0] for each in news):
-            if sentence not in said:
-                said.add(sentence)
-                progress(f"job {status.id}: {sentence}")
+            if len(status.attempts) >= number:
+                news["ended"] = f"attempt {number} ended: {status.attempts[number - 1].reason}"
+            news |= {"begins": f"attempt {number + 1} begins"} if retried else {status.reason_code: status.reason}
+        for topic, sentence in news.items():
+            if topic not in said:  # And not the sentence, whose numbers change as the queue moves.
+                said.add(topic)
+                progress(f"job {status.id}: " + sentence.partition("\n")[0])
         if retried:
             return True
     return False

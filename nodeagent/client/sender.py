@@ -27,7 +27,12 @@ class Sender:
         self._connection, self._progress = connection, progress
 
     def draft(
-        self, command: Sequence[str] | str, cwd: Path, flags: Mapping[str, Any], cluster: LastingCluster | None = None
+        self,
+        command: Sequence[str] | str,
+        cwd: Path,
+        flags: Mapping[str, Any],
+        cluster: LastingCluster | None = None,
+        file: Path | None = None,
     ) -> Draft:
         layer = read_layer(flags, as_flag) | self.forced_flags
         if isinstance(command, str) and not layer.get("shell"):
@@ -35,7 +40,7 @@ class Sender:
         words = [command] if isinstance(command, str) else [str(word) for word in command]
         fleet = self._connection.call("GetFleet", pb.GetFleetRequest)
         defaults = read_layer(json.loads(fleet.defaults_json), lambda key: f"{key} in the fleet's defaults")
-        job = draft(words, cwd, layer, defaults, cluster)
+        job = draft(words, cwd, layer, defaults, cluster, file)
         for warning in job.warnings:
             self._progress(f"warning: {warning}")
         if _loses_checkpoints(job) and not fleet.shared_outputs:
@@ -51,6 +56,12 @@ class Sender:
     def check(self, job: Draft) -> None:
         """Refuses a job that the fleet could never hold, before anything is packed."""
         self._connection.call("CheckJob", lambda: pb.CheckJobRequest(spec=to_wire(job_pb2.JobSpec, job.spec)))
+
+    def forecast(self, job: Draft) -> job_pb2.Forecast:
+        """As `check`, and says what would become of the job now."""
+        request = pb.CheckJobRequest(spec=to_wire(job_pb2.JobSpec, job.spec), forecast=True)
+        forecast: job_pb2.Forecast = self._connection.call("CheckJob", lambda: request).forecast
+        return forecast
 
     def ship(self, job: Draft) -> job_pb2.JobSpec:
         """Uploads the code, unless the coordinator has it, and returns the spec that names it."""

@@ -12,7 +12,7 @@ from nodeagent.client.client import Client
 from nodeagent.errors import NodeagentError
 from nodeagent.model.status import JobState, JobStatus, LogChunk
 
-_AT_ONCE = 32  # Each log takes one of the calls that a user may have under way.
+_AT_ONCE = 128  # Each log takes one of the calls that a user may have under way.
 _MOST_FAILURES = 3
 
 
@@ -47,7 +47,7 @@ def epilogue(client: Client, array: JobStatus) -> Iterator[str]:
     """Where the outputs are, and the first failures."""
     members = client.jobs(array=array)
     if ran := next((job for job in members if job.started_at), None):
-        yield from (f"job {ran.id}, for one: {line}" for line in whereabouts(client.status(ran)))
+        yield from (f"job {ran.id}: {line}" for line in whereabouts(client.status(ran)))
     failed = [job for job in members if job.state == "failed"]
     yield from map(outcome, failed[:_MOST_FAILURES])
     if len(failed) > _MOST_FAILURES:

@@ -12,16 +12,14 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from nodeagent.backends import jobs_api
-from nodeagent.backends.describe import folder_or_empty
 from nodeagent.backends.executor import DASHBOARD_PORT, MASK, Executor, RayStatus, in_use, not_found
+from nodeagent.backends.fleet_job import fleet_job
 from nodeagent.backends.jobs_api import JobsApi
 from nodeagent.backends.work import Kind, Work
 from nodeagent.client.client import Client
-from nodeagent.client.draft import Draft, draft
 from nodeagent.errors import NotFoundError, RefusedError, UnavailableError
 from nodeagent.model import codec
 from nodeagent.model.options import read_layer
-from nodeagent.model.spec import LastingCluster, Setup
 from nodeagent.model.status import JobState, JobStatus
 from nodeagent.wire.v1 import coordinator_pb2 as pb
 
@@ -39,27 +37,24 @@ class FleetExecutor(Executor):
 
     def plan(self, work: Work) -> list[dict[str, Any]]:
         if work.cluster:
-            return jobs_api.plan(work)
-        with folder_or_empty(work.folder) as cwd:
-            job = _fitted(draft(_command(work), cwd, self._flags(work), {}, _lasting(work)), work)
-        uploads = [{"method": "UploadSnapshot", "files": sorted(job.selection.files)}] if job.selection else []
+            return jobs_api.plan(self._as_guest(work))
+        with fleet_job(work, self._layer) as job:
+            uploads = [{"method": "UploadSnapshot", "files": sorted(job.selection.files)}] if job.selection else []
         spec, secrets = json.loads(codec.dumps(job.spec)), dict.fromkeys(job.secrets, MASK)
         return [*uploads, {"method": "SubmitJob", "spec": spec, "secrets": secrets}]
 
     def start(self, work: Work) -> RayStatus:
         with Client() as client:
-            with suppress(NotFoundError):
+            with suppress(NotFoundError, UnavailableError):  # Some cluster's dashboard must not keep a job out.
                 if not self._find(client, work.kind, work.name)[0].state.ended:
                     raise in_use(work.kind, work.name)
             if work.cluster:
                 cluster, _ = self._find(client, Kind.CLUSTER, work.cluster)
                 if cluster.state is not JobState.RUNNING:
                     raise RefusedError(f"the cluster {cluster.name} is {cluster.state}: {cluster.reason}")
-                env, secrets = self._variables(work)
-                return self._api(client, cluster).submit(replace(work, env=env, secrets=secrets))
-            with folder_or_empty(work.folder) as cwd:
-                job = client._sender.draft(_command(work), cwd, self._flags(work), _lasting(work))
-                return _status(client._submit(_fitted(job, work)))
+                return self._api(client, cluster).submit(self._as_guest(work))
+            with fleet_job(work, self._layer, client) as job:
+                return _status(client._submit(job))
 
     def status(self, kind: Kind, name: str) -> RayStatus:
         with Client() as client:
@@ -91,7 +86,7 @@ class FleetExecutor(Executor):
     def list_all(self) -> list[RayStatus]:
         with Client() as client:
             own = _own(client, all=True)
-            found = sorted([*own, *(job for job, _ in self._on_clusters(client, own))], key=_age)
+            found = sorted([*own, *(job for job, _ in self._on_clusters(client, own)[0])], key=_age)
         latest = {(each.kind, each.name): each for each in found}
         return sorted(filter(_exists, latest.values()), key=_age)
 
@@ -103,13 +98,10 @@ class FleetExecutor(Executor):
         with Client() as client:
             return client.ray_env(self._find(client, kind, name)[0].id)["RAY_AUTH_TOKEN"]
 
-    def _flags(self, work: Work) -> dict[str, Any]:
-        return self._layer | {"name": work.name, "ray": True, "shell": True}
-
-    def _variables(self, work: Work) -> tuple[dict[str, str], dict[str, str]]:
-        with folder_or_empty(work.folder) as cwd:
-            job = draft(_command(work), cwd, self._flags(work) | {"in_place": True}, {})
-        return dict(job.spec.env), dict(job.secrets)
+    def _as_guest(self, work: Work) -> Work:
+        """With this executor's variables."""
+        with fleet_job(work, self._layer | {"in_place": True}) as job:
+            return replace(work, env=job.spec.env, secrets=job.secrets)
 
     def _find(self, client: Client, kind: Kind, name: str) -> tuple[RayStatus, JobsApi | None]:
         """With the API of the cluster that it runs on, if it is not a job of the fleet's own."""
@@ -120,19 +112,28 @@ class FleetExecutor(Executor):
         live = _own(client, all=False)
         if found := list(filter(named, live)):
             return found[-1], None
-        candidates: list[tuple[RayStatus, JobsApi | None]] = [(job, None) for job in _own(client, all=True)]
-        candidates += self._on_clusters(client, live) if kind is Kind.JOB else []
-        latest = max((each for each in candidates if named(each[0])), key=lambda each: _age(each[0]), default=None)
+        candidates: list[tuple[RayStatus, JobsApi | None]] = [(job, None) for job in _history(client, kind, name)]
+        guests, trouble = self._on_clusters(client, live if kind is Kind.JOB else [])
+        candidates += [(job, api) for job, api in guests if named(job)]
+        latest = max(candidates, key=lambda each: _age(each[0]), default=None)
         if latest is None or not _exists(latest[0]):
-            raise not_found(kind, name)
+            raise trouble or not_found(kind, name)
         return latest
 
-    def _on_clusters(self, client: Client, own: list[RayStatus]) -> Iterator[tuple[RayStatus, JobsApi]]:
-        for cluster in own:
-            if cluster.kind is Kind.CLUSTER and cluster.state is JobState.RUNNING:
-                with suppress(RefusedError):  # It has just ended, or its head is someone else's.
-                    api = self._api(client, cluster)
-                    yield from ((replace(job, user=cluster.user), api) for job in api.jobs())
+    def _on_clusters(
+        self, client: Client, own: list[RayStatus]
+    ) -> tuple[list[tuple[RayStatus, JobsApi]], UnavailableError | None]:
+        """The jobs on the running clusters among `own`, and why some may be missing."""
+        found, trouble = [], None
+        for cluster in (each for each in own if each.kind is Kind.CLUSTER and each.state is JobState.RUNNING):
+            try:
+                api = self._api(client, cluster)
+                found += [(replace(job, user=cluster.user), api) for job in api.jobs()]
+            except RefusedError:
+                continue  # It has just ended, or its head is someone else's.
+            except UnavailableError as error:
+                trouble = error
+        return found, trouble
 
     def _api(self, client: Client, cluster: RayStatus) -> JobsApi:
         def connect() -> socket.socket:
@@ -159,28 +160,23 @@ def _connect(client: Client, job: RayStatus, port: int) -> socket.socket:
     return stream
 
 
-def _command(work: Work) -> list[str]:
-    return [work.command] if work.kind is Kind.JOB else []
-
-
-def _lasting(work: Work) -> LastingCluster | None:
-    return LastingCluster() if work.kind is Kind.CLUSTER else None
-
-
-def _fitted(job: Draft, work: Work) -> Draft:
-    """With what no job flag can say."""
-    spec = replace(job.spec, setup=Setup(work.setup)) if work.setup else job.spec
-    if work.runtime_env:
-        spec = replace(spec, groups=(replace(spec.group, command=("bash", "-c", work.script)),))
-    if job.selection and work.selection:  # Less what the runtime environment excludes.
-        forced = {name: size for name, size in job.selection.files.items() if name in job.selection.forced}
-        job = replace(job, selection=replace(job.selection, files=work.selection.files | forced))
-    return replace(job, spec=spec)
-
-
 def _own(client: Client, *, all: bool) -> list[RayStatus]:
-    user = client._connection.call("GetFleet", pb.GetFleetRequest).user
+    user = _user(client)
     return [_status(job) for job in client.jobs(all=all) if job.user == user]
+
+
+def _history(client: Client, kind: Kind, name: str) -> list[RayStatus]:
+    try:
+        latest = _status(client.status(name))
+    except NotFoundError:
+        return []
+    is_it = (latest.kind, latest.name, latest.user) == (kind, name, _user(client))
+    # Only if need be: the whole history may be long.
+    return [latest] if is_it else [job for job in _own(client, all=True) if (job.kind, job.name) == (kind, name)]
+
+
+def _user(client: Client) -> str:
+    return str(client._connection.call("GetFleet", pb.GetFleetRequest).user)
 
 
 def _status(job: JobStatus) -> RayStatus:

@@ -17,6 +17,7 @@ from nodeagent.textfile import read_text
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
+EXCLUDED = "excludes in the runtime environment"
 _MAX_BYTES = MAX_STRING_BYTES // 2  # It travels in one variable.
 
 
@@ -53,7 +54,9 @@ def excluding(selection: Selection, workdir: str, patterns: Sequence[str]) -> Se
         path = PurePosixPath(name).relative_to(workdir)
         return any(rules.ignores(str(each), is_folder=each != path) for each in (path, *path.parents[:-1]))
 
-    return replace(selection, files={name: size for name, size in selection.files.items() if not excluded(name)})
+    skipped = dict.fromkeys(filter(excluded, selection.files), EXCLUDED)
+    files = {name: size for name, size in selection.files.items() if name not in skipped}
+    return replace(selection, files=files, skipped=selection.skipped | skipped)
 
 
 def _load(source: Source) -> tuple[str, object]:

@@ -106,7 +106,7 @@ def _fit(value: Any, wanted: Any, key: str, where: Callable[[str], str]) -> Any:
     origin, parts = get_origin(wanted) or wanted, get_args(wanted)
     if origin in (Union, UnionType):
         errors = []
-        for part in parts:
+        for part in list(filter(is_dataclass, parts)) or parts:
             try:
                 return _fit(value, part, key, where)
             except RefusedError as error:

@@ -24,7 +24,7 @@ from nodeagent.model.status import JobState, JobStatus
 from nodeagent.wire.v1 import coordinator_pb2 as pb
 
 _GCS_PORT = 6379
-_NOT_FLAGS = {"name", "ray", "shell", "setup"}  # RayJob and RayCluster decide these.
+_NOT_FLAGS = {"name", "ray", "shell", "setup", "array"}  # RayJob and RayCluster decide these.
 
 
 class FleetExecutor(Executor):
@@ -33,7 +33,7 @@ class FleetExecutor(Executor):
     def __init__(self, **flags: Any) -> None:
         self._layer = read_layer(flags, lambda key: f"{key} of the FleetExecutor")
         if taken := self._layer.keys() & _NOT_FLAGS:
-            raise RefusedError(f"a FleetExecutor takes no {min(taken)}", "give it to RayJob or RayCluster")
+            raise RefusedError(f"a FleetExecutor takes no {min(taken)}", "the arguments of RayJob and RayCluster")
 
     def plan(self, work: Work) -> list[dict[str, Any]]:
         if work.cluster:
@@ -162,7 +162,7 @@ def _connect(client: Client, job: RayStatus, port: int) -> socket.socket:
 
 def _own(client: Client, *, all: bool) -> list[RayStatus]:
     user = _user(client)
-    return [_status(job) for job in client.jobs(all=all) if job.user == user]
+    return [_status(job) for job in client.jobs(all=all, user=user) if job.user == user]
 
 
 def _history(client: Client, kind: Kind, name: str) -> list[RayStatus]:

@@ -6,6 +6,7 @@ import shlex
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from nodeagent.cli.common import one_line, print_json, print_table, printable, s
 from nodeagent.errors import NodeagentError, NotFoundError, RefusedError
 from nodeagent.model.options import as_flag, read_layer
 from nodeagent.model.status import JobState
+from nodeagent.model.tables import closest
 
 
 def run(target: Target, command: Sequence[str] = (), dry_run: bool = False, **flags: Any) -> int:
@@ -47,8 +49,20 @@ def submit(target: Target, command: Sequence[str] = (), dry_run: bool = False, *
     return 0
 
 
-def jobs(target: Target, ended_too: bool = False, as_json: bool = False) -> None:
-    found = [job for job in target.executor().list_all() if ended_too or not job.state.ended]
+def jobs(
+    target: Target,
+    ended_too: bool = False,
+    user: str | None = None,
+    state: Sequence[str] = (),
+    name: str = "*",
+    as_json: bool = False,
+) -> None:
+    states = {word.strip().lower() for each in state for word in each.split(",")}
+    if unknown := states - set(JobState):
+        raise RefusedError(f"{min(unknown)!r:.80} is not a job's state", closest(min(unknown), JobState))
+    states = states or {each for each in JobState if ended_too or not each.ended}
+    everything = target.executor().list_all()
+    found = [job for job in everything if job.state in states and user in (None, job.user) and fnmatch(job.name, name)]
     if as_json:
         print_json(found)
     else:

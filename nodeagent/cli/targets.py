@@ -17,7 +17,7 @@ _HONOURED = {
     *("nodes", "gpus_per_node", "workers", "gpus_per_worker", "gpus", "ray"),
     *("extra", "dep_group", "requirements", "python", "build_env", "interpreter"),
     *("setup", "shell", "env", "env_file", "secret", "include", "name", "time", "dry_run"),
-    *("as_json", "ended_too", "follow", "and_wait"),
+    *("as_json", "ended_too", "user", "state", "follow", "and_wait"),
 }
 
 
@@ -69,4 +69,4 @@ def _with_defaults(values: Mapping[str, Any], target: "Target") -> dict[str, Any
     options = combine(defaults, typed)
     merged = {name: value for name in defaults if (value := getattr(options, name)) != getattr(unset, name)}
     kept = {name: value for name, value in (merged | {"ray": True}).items() if name in values}
-    return {**values, **kept, **({"name": values["name"]} if values.get("name") else {})}
+    return {**values, **kept}

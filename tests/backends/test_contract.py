@@ -163,7 +163,7 @@ def test_job_from_the_command_line_is_listed_and_cancelled(user):
     status = user.json("status", job, *target)
     assert (status["name"], status["state"], status["failure"]) == ("idle", "cancelled", None)
     assert job not in user("jobs", *target).stdout
-    assert job in user("jobs", "--all", *target).stdout
+    assert [each["id"] for each in user.json("jobs", "--state", "cancelled", "--name", "id*", *target)] == [job]
 
 
 def test_worker_group_example_trains_in_its_locked_venv(user):

@@ -9,8 +9,9 @@ import textwrap
 import pytest
 
 from nodeagent.agent.core import Core as AgentCore
-from nodeagent.coordinator import books
+from nodeagent.coordinator import books, retries
 from nodeagent.coordinator.books import Books
+from nodeagent.coordinator.chains import Chains
 from nodeagent.coordinator.job import Job
 from nodeagent.scheduler.floor import Floor
 from tests.simulator.world import run
@@ -52,7 +53,7 @@ BUGS = {
     "an agent drops a result that was not acknowledged": (
         (AgentCore, "_on_desired"),
         ("in desired.acknowledged", "in list(self._attempts)"),
-        "never came to rest|for no reason",
+        "never came to rest|never ended|for no reason",
     ),
     "a job that is cancelled in the queue is not saved": (
         (Books, "changing"),
@@ -76,6 +77,26 @@ BUGS = {
         (AgentCore, "handle"),
         ("effects.insert(0, e.SaveGpus(record))", "pass"),
         "quarantined GPU",
+    ),
+    "preemption spends a retry": (
+        (retries, "backoff"),
+        (" if not attempt.preempted", ""),
+        "with retries left",
+    ),
+    "any job may be preempted": (
+        (Floor, "yields_to"),
+        ("holding.request.preemptible and ", ""),
+        "had not allowed it",
+    ),
+    "a chain goes on after a failure": (
+        (Chains, "end"),
+        ("name in waiting.spec.after and", "False and"),
+        "had not succeeded",
+    ),
+    "a job does not wait for its predecessor": (
+        (Job, "may_start"),
+        (" and not self.awaits", ""),
+        "overtook its predecessor",
     ),
 }
 
@@ -102,7 +123,8 @@ def test_seed_replays_exactly_in_another_process():
 
 @pytest.mark.parametrize(("place", "change", "complaint"), BUGS.values(), ids=BUGS)
 def test_planted_bug_is_caught(monkeypatch, place, change, complaint):
-    function = inspect.unwrap(getattr(*place))
+    member = getattr(*place)
+    function = inspect.unwrap(getattr(member, "fget", member))
     source = textwrap.dedent(inspect.getsource(function))
     assert source.count(change[0]) == 1
     exec(source.replace(*change), function.__globals__, planted := {})

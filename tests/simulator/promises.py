@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from nodeagent.coordinator import retries
 from nodeagent.model.status import GpuState, JobState
 
 
@@ -17,9 +18,14 @@ class Promises:
         self._crashes = defaultdict(set)  # By attempt: exit codes.
         self._started = {}  # By job, attempt number and node: the supervisor.
         self._placements = {}  # By attempt: its nodes.
+        self._priorities = defaultdict(set)  # By job: all that it was ever given.
+        self._preempted = set()  # Attempts.
 
     def excuse(self, attempt_id):
         self._excused.add(attempt_id)
+
+    def saw_priority(self, job_id, priority):
+        self._priorities[job_id].add(priority)
 
     def saw_prepared(self, supervisor):
         self._prepared[supervisor.id].add(supervisor.host.name)
@@ -41,6 +47,7 @@ class Promises:
         assert core.scheduler.floor.holdings.keys() == {job.id for job in core.jobs.values() if job.attempt}
 
     def check_new_supervisor(self, host, attempt_id, launch):
+        self._check_chain(launch.job_id)
         assert attempt_id not in host.records, "an attempt got a second supervisor"
         held = {uuid for other in host.supervisors() for uuid in other.launch.gpus}
         assert held.isdisjoint(launch.gpus), f"a GPU of {host.name} belongs to two attempts"
@@ -65,7 +72,10 @@ class Promises:
     def check_commit(self, job):
         if job.attempt:
             self._placements[job.attempt.id] = set(job.attempt.nodes)
-        assert len(job.past) <= job.spec.retries + job.spec.fault_retries, "a job was retried too often"
+            if job.attempt.preempted and job.attempt.id not in self._preempted:
+                self._check_preemption(job)
+        retried = [attempt for attempt in job.past if attempt.id not in self._preempted]
+        assert len(retried) <= job.spec.retries + job.spec.fault_retries, "a job was retried too often"
         assert job.id not in self.surely_cancelled or job.state.ended or job.outcome, "a cancel was lost"
         for attempt in job.attempts:
             if attempt.ended_at == self.world.clock.now:
@@ -76,6 +86,9 @@ class Promises:
             self._check_retry(job.past[-1])
         if job.state.ended and job.attempt:
             self._check_result(job, job.attempt)
+            self._check_budget(job, retried)
+        elif job.state.ended:
+            assert job.id in self.cancelled or self._let_down(job.id), "a waiting job was ended for no reason"
 
     def check_at_rest(self):
         world = self.world
@@ -86,6 +99,30 @@ class Promises:
             assert not [*host.records, *node.observed.reports], f"an attempt was leaked on {host.name}"
             assert not [*node.record.leftovers, *node.record.cleared], f"{host.name} has orders left over"
             assert {gpu.state for gpu in node.gpus()} == {GpuState.FREE}, f"a GPU of {host.name} was leaked"
+
+    def _check_chain(self, job_id):
+        spec = self.world.specs[job_id]
+        assert self.world.database.ended.keys() >= {*spec.after, *spec.after_any}, "a job overtook its predecessor"
+        assert not self._let_down(job_id), "a job followed one that had not succeeded"
+
+    def _let_down(self, job_id):
+        ended = (self.world.database.ended.get(name) for name in self.world.specs[job_id].after)
+        return any(job and job.state is not JobState.SUCCEEDED for job in ended)
+
+    def _check_preemption(self, job):
+        winner = job.attempt.reason.text.split()[-1]
+        outranked = max(self._priorities[winner]) > min(self._priorities[job.id])
+        assert job.spec.preemptible, "a job was preempted that had not allowed it"
+        assert outranked or job.attempt.borrowed_from == winner, "a job was preempted for one with no right to it"
+        self._preempted.add(job.attempt.id)
+        self.excuse(job.attempt.id)
+
+    def _check_budget(self, job, retried):
+        if job.state is JobState.FAILED:
+            assert job.attempt.id not in self._preempted, "a job failed of being preempted"
+            fault = retries.is_fault(job.failure)
+            spent = sum(retries.is_fault(attempt.failure) == fault for attempt in retried)
+            assert spent == (job.spec.fault_retries if fault else job.spec.retries), "a job failed with retries left"
 
     def _check_retry(self, attempt):
         hosts = [self.world.hosts[name] for name in attempt.nodes if name not in self.declared_dead]

@@ -38,11 +38,11 @@ class World:
         self.start_coordinator()
         for host in self.hosts.values():
             host.start_agent()
-        for _ in range(self.pick([1, 2, 3])):
+        for _ in range(self.pick([1, 2, 3, 4])):
             clock.within(STORM / 4, self._submit)
         restarts = [self._crash_coordinator, self._crash_coordinator, self._crash_agent, self._crash_agent]
         others = [self._partition, self._partition, self._reboot, self._forget, self._drain, self._cancel]
-        others += [self._crash_worker, self._crash_worker, self._kill_supervisor, self._xid]
+        others += [self._crash_worker, self._crash_worker, self._kill_supervisor, self._xid, self._set_priority]
         self._faults = restarts if clock.chance(0.2) else restarts + others
         self._aimed, self._storm_ends = self.pick([1, 3, 5]), clock.now + STORM
         for _ in range(self.pick([0, 2, 4])):
@@ -73,6 +73,8 @@ class World:
             self.clock.after(1, self._submit)
             return
         name, retries = f"job-{self.new_id()}", self.pick([0, 1, 2])
+        earlier = (self.pick(live),) if (live := list(self.database.jobs)) and self.clock.chance(0.3) else ()
+        after, after_any = self.pick([(earlier, ()), (earlier, ()), ((), earlier)])
         self.specs[name] = spec = JobSpec(
             name,
             (GroupSpec(("train",), Shape(self.pick([1, 2, 2]), spread=True, gpus=self.pick([1, 2]))),),
@@ -82,9 +84,14 @@ class World:
             retries=retries,
             fault_retries=2 * retries,
             lease=20 if self.clock.chance(0.25) else None,
+            priority=self.pick([0, 0, 1, 2]),
+            preemptible=self.clock.chance(0.4),
+            after=after,
+            after_any=after_any,
         )
+        self.promises.saw_priority(name, spec.priority)
         self.lengths[name] = self.pick([1, 20, 60] if spec.lease else [1, 20, 90])
-        self.coordinator.submit(Job(name, name, "me", spec, self.clock.now))
+        self.coordinator.submit(Job(name, name, "me", spec, self.clock.now, awaits=earlier))
 
     def _crash_coordinator(self):
         if self.clock.chance(0.7):
@@ -125,6 +132,12 @@ class World:
             self.promises.cancelled.add(job := self.pick(jobs))
             if self.coordinator.handle(events.CancelRequested(job, "me")):
                 self.promises.surely_cancelled.add(job)
+
+    def _set_priority(self):
+        if self.coordinator.alive and (jobs := list(self.coordinator.core.jobs)):
+            job, priority = self.pick(jobs), self.pick([-1, 3])
+            self.promises.saw_priority(job, priority)
+            self.coordinator.handle(events.UpdateRequested(job, priority=priority))
 
     def _crash_worker(self):
         if supervisors := (host := self._host()).supervisors():

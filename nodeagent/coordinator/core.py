@@ -156,8 +156,8 @@ class Core:
                 case Preempt(job_id, for_job):
                     with self._books.changing(self.jobs[job_id], now) as job:
                         job.preempt(Reason("preempted", f"preempted for job {for_job}"))
-                case Pause():
-                    self._books.effects.append(e.Remind(e.PlacementDue(), 0))
+                case Pause(seconds):
+                    self._books.effects.append(e.Remind(e.PlacementDue(), seconds))
         if self.scheduler.queue.requests:
             self._books.effects.append(e.AnnounceQueue())
 

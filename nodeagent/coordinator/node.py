@@ -103,7 +103,7 @@ class Node:
 
     def host(self) -> Host:
         found = self.inventory
-        out = self._other_users() | {uuid: f"in quarantine: {why}" for uuid, why in self._quarantines().items()}
+        out = self._other_users() | {uuid: f"quarantined, {why}" for uuid, why in self._quarantines().items()}
         return Host(
             name=self.name,
             gpus=tuple(gpu for gpu in found.gpus if not gpu.unusable),

@@ -14,11 +14,10 @@ from nodeagent.model.spec import JobSpec
 from nodeagent.model.status import Failure, JobState
 from nodeagent.scheduler.hosts import Host
 from nodeagent.scheduler.request import Demand
-from nodeagent.scheduler.scheduler import Scheduler
+from nodeagent.scheduler.scheduler import ANYWHERE, Scheduler
 
 PREFETCH_JOBS = 20  # How far into the queue venvs are built ahead,
 PREFETCH_NODES = 16  # and on how many nodes for each job, beyond those that it needs.
-_NEW_PER_PASS = 2  # Each takes a look at every node.
 
 
 @dataclass
@@ -131,7 +130,8 @@ class Prefetches:
         standing = cache(partial(self._scheduler.shares.standing, now=now))
         front = {request.id: request for request in islice(self._scheduler.queue.in_order(standing), PREFETCH_JOBS)}
         new = (jobs[job_id] for job_id in front if job_id not in self._ahead)
-        for job in islice((job for job in new if any(venv.needs_building for venv in job.spec.venvs)), _NEW_PER_PASS):
+        # Only one more in each pass, as it takes a look at every node.
+        if job := next((job for job in new if any(venv.needs_building for venv in job.spec.venvs)), None):
             likely = self._likely_nodes(front[job.id].demand)
             self._ahead[job.id] = Prefetch(job.id, job.spec, likely, secrets[job.id], job.user)
         # The order changes with every user's standing, so those that have fallen behind are let go only by and by.
@@ -147,9 +147,10 @@ class Prefetches:
         able = set[str]().union(*(floor.whole.offers(bundle).names() for _, _, bundle in demand.own))
         reserved = floor.reservation.needs if floor.reservation and floor.reservation.request.demand is demand else {}
 
-        def rank(node: str) -> tuple[bool, bool, int, str]:
-            host = floor.hosts[node]
-            return node not in reserved, bool(host.excuse), -len(host.in_service.gpus - floor.busy), host.order
+        now_free = floor.view(ANYWHERE).free
+
+        def rank(node: str) -> tuple[bool, int, str]:
+            return node not in reserved, -len(free.gpus) if (free := now_free(node)) else 1, floor.hosts[node].order
 
         ranked = sorted(able, key=rank)
         gpus = accumulate(len(floor.hosts[node].gpus) for node in ranked)

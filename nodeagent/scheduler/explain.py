@@ -7,6 +7,7 @@ from nodeagent.model.status import Reason
 from nodeagent.model.units import counted, listed
 from nodeagent.scheduler.floor import Floor, Reservation
 from nodeagent.scheduler.placement import Bundles, fits
+from nodeagent.scheduler.queue import due
 from nodeagent.scheduler.request import Demand, Request
 from nodeagent.scheduler.reservation import latest_start
 from nodeagent.scheduler.scheduler import ANYWHERE, UNRESERVED, Scheduler, Start
@@ -35,7 +36,9 @@ class Explainer:
         reason = self._reason(request, position, kept)
         place = f"place {position} of {len(queue.requests) + (request.id not in queue.requests)} in the queue"
         return Waiting(
-            replace(reason, text=f"{reason.text}; {place}"), position, latest_start(floor, kept) if kept else None
+            replace(reason, text=f"{reason.text}; {place}"),
+            position,
+            latest_start(floor, kept, self._now) if kept else None,
         )
 
     def forecast(self, request: Request) -> tuple[str, Bundles]:
@@ -44,12 +47,21 @@ class Explainer:
         waiting = self.waiting(request)
         ahead = kept and waiting.position <= scheduler.queue.position(kept.request, self._standing)
         leads = kept is None or bool(ahead and scheduler.outranks(request, kept.request))
-        move = None if scheduler.over_quota(request, leads) else scheduler.move_for(request, leads, self._now)
+        at_quota = scheduler.over_quota(request, leads) or self._behind_own_job_at_quota(request)
+        move = None if at_quota else scheduler.move_for(request, leads, self._now)
         if move is None:
             return f"it would be {waiting.reason.text}", ()
         if isinstance(move, Start):
             return "it would start at once", move.bundles
         return f"it would start after preempting {listed(sorted(move.awaited))}", move.bundles
+
+    def _behind_own_job_at_quota(self, request: Request) -> bool:
+        scheduler = self._scheduler
+        if scheduler.policy.limits(request.user).gpu_quota is None or not self._floor.size(request.demand):
+            return False
+        ours = (each for each in scheduler.queue.requests.values() if each.user == request.user)
+        ahead = (each for each in ours if (-each.priority, due(each)) <= (-request.priority, due(request)))
+        return any(scheduler.over_quota(each) and fits(each.demand, self._floor.idle) for each in ahead)
 
     def _reason(self, request: Request, position: int, kept: Reservation | None) -> Reason:
         scheduler, floor, needs = self._scheduler, self._floor, f"waiting for {describe_all(request.demand)}"
@@ -78,17 +90,17 @@ def _obstacle(floor: Floor, demand: Demand) -> tuple[str, str]:
     """A reason's code, and the rest of its sentence."""
     able = set[str]().union(*(floor.whole.offers(bundle).names() for _, _, bundle in demand.own))
     hosts = sorted((floor.hosts[node] for node in able), key=lambda host: host.order)
-    troubles = [f"GPU {h.name}:{g.index} is {h.out[g.uuid]}" for h in hosts if h.out for g in h.gpus if g.uuid in h.out]
+    troubles = [f"GPU {h.name}:{g.index}: {h.out[g.uuid]}" for h in hosts if h.out for g in h.gpus if g.uuid in h.out]
     troubles += [f"on {host.name}, {host.excuse}" for host in hosts if host.excuse]
     more = f"; and {len(troubles) - 3} more like that" if len(troubles) > 3 else ""
     trouble = "".join(f"; {each}" for each in troubles[:3]) + more
     ready = [host for host in hosts if not host.excuse]
-    if not fits(demand, floor.idle):
-        return "nodes_not_ready", f"that is more than the ready nodes ({len(ready)} of {len(hosts)}) can hold{trouble}"
-
     free = [len(host.in_service.gpus - floor.busy) for host in ready]
     text = f"{sum(free)} of {counted(sum(len(host.gpus) for host in ready), 'GPU')} free"
     text += f", at most {max(free)} on one node" if sum(free) and len(free) > 1 else ""
+    if not fits(demand, floor.idle):
+        text += f" on the ready nodes ({len(ready)} of {len(hosts)}), which no job's end here would make enough"
+        return "nodes_not_ready", text + trouble
     if fits(demand, floor.view(UNRESERVED)):
         return "fits", text
     if floor.reservation and fits(demand, floor.view(ANYWHERE)):

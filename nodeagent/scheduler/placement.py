@@ -77,19 +77,33 @@ def _close_together(demand: Demand, view: View, taste: Taste, among: set[str] | 
 def _gang(demand: Demand, view: View, taste: Taste, among: set[str] | None) -> Bundles | None:
     if len(demand.shapes) > 1:
         among = {node for node in (view.hosts if among is None else among) if view.hosts[node].runs_groups}
-    groups: dict[int, list[Bundle]] = {}
-    for group, shape, bundle in demand.own:
-        if groups:
-            view = _without(view, by_node(next(reversed(groups.values()))))
-        if not (bundles := _group(shape, view.offers(bundle).nodes, view, taste, among)):
-            return None
-        groups[group] = bundles
+    order = list(demand.own)
+    for _ in order:
+        if len(groups := _in_turn(order, view, taste, among)) == len(order):
+            break
+        order.insert(0, order.pop(len(groups)))  # The group that found no room goes first the next time.
+    else:
+        return None
     for group, (shape, host) in enumerate(zip(demand.shapes, demand.hosts, strict=True)):
         if host is not None:
             groups[group] = _colocated(shape, groups[host])
             if len(groups[group]) < shape.bundles:
                 return None
     return number(replace(bundle, group=group) for group in sorted(groups) for bundle in _in_order(groups[group]))
+
+
+def _in_turn(
+    own: Iterable[tuple[int, Shape, Shape]], view: View, taste: Taste, among: set[str] | None
+) -> dict[int, list[Bundle]]:
+    """Up to the first group that finds no room."""
+    groups: dict[int, list[Bundle]] = {}
+    for group, shape, bundle in own:
+        if groups:
+            view = _without(view, by_node(next(reversed(groups.values()))))
+        if not (bundles := _group(shape, view.offers(bundle).nodes, view, taste, among)):
+            break
+        groups[group] = bundles
+    return groups
 
 
 def _without(view: View, taken: Mapping[str, Resources]) -> View:

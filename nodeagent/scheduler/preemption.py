@@ -1,17 +1,24 @@
 """Which preemptible jobs must stop for a waiting one to start: as few as it takes, and none unless it then does."""
 
 import math
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Iterable, Iterator
+from itertools import chain, combinations
 
 from nodeagent.scheduler.clearing import Clearing, least_gpus
 from nodeagent.scheduler.floor import Floor, Outlook, Reservation
 from nodeagent.scheduler.placement import Taste, fits, place
-from nodeagent.scheduler.request import Holding, Request
+from nodeagent.scheduler.request import Demand, Holding, Request
+
+_FEW = 12
 
 
 def may_preempt(floor: Floor, request: Request, holding: Holding) -> bool:
     return floor.yields_to(holding, math.inf if holding.borrowed_from == request.id else request.priority)
+
+
+def could_preempt(floor: Floor, demand: Demand, priority: int) -> bool:
+    """Whether it would fit outside the reservation, were every job that yields to it gone."""
+    return floor.has_preemptible_below(priority) and fits(demand, floor.view(Outlook(False, priority)))
 
 
 def claim_for(floor: Floor, request: Request, taste: Taste, reserved_too: bool) -> Reservation | None:
@@ -30,8 +37,29 @@ def claim_for(floor: Floor, request: Request, taste: Taste, reserved_too: bool) 
         return None
     for holding in sorted(clearing.gone.values(), key=_regret, reverse=True):
         clearing.spare(holding)
+    victims = {holding.id: holding for node in nodes for holding in floor.on(node)} if len(nodes) <= _FEW else {}
+    clearing = _fewer(floor, request, victims.values(), clearing, reserved_too) or clearing
     bundles = place(demand, clearing.view, taste)
     return Reservation(request, bundles, set(clearing.gone)) if bundles else None
+
+
+def _fewer(
+    floor: Floor, request: Request, holdings: Iterable[Holding], found: Clearing, reserved_too: bool
+) -> Clearing | None:
+    """Among few candidates, every set can be tried that is smaller than the one that was found."""
+    victims = sorted((each for each in holdings if may_preempt(floor, request, each)), key=lambda v: (_regret(v), v.id))
+    if len(victims) > _FEW:
+        return None
+    leaving = [each for each in victims if each.leaving]
+    needed = sum((shape.gpus or 1) * shape.bundles for _, shape, _ in request.demand.own)
+    free = sum(len(host.in_service.gpus - floor.busy) for host in floor.hosts.values()) if victims else 0
+    for count in range(1, len(list(_paid(found.gone.values())))):
+        for chosen in combinations(_paid(victims), count):
+            if free + sum(each.gpus for each in (*leaving, *chosen)) >= needed:
+                clearing = Clearing(floor, request.demand, Outlook(reserved_too))
+                if clearing.end([*leaving, *chosen]):
+                    return clearing
+    return None
 
 
 def _regret(holding: Holding) -> tuple[bool, int, int, float]:
@@ -61,7 +89,7 @@ def _cheapest_first(floor: Floor, request: Request, nodes: set[str], clearing: C
     return chain.from_iterable(in_turn + [each[-1] for each in sorted(others, key=lambda each: each[:2])])
 
 
-def _paid(cover: list[Holding]) -> Iterator[Holding]:
+def _paid(cover: Iterable[Holding]) -> Iterator[Holding]:
     return (holding for holding in cover if not holding.leaving)
 
 

@@ -1,7 +1,7 @@
 """The order of the waiting jobs: by priority, then by their users' recent GPU time, then by when they are due.
 
-A job is due once it has waited as long as its time limit, or a day if that is less. So short jobs pass long ones, but
-none passes a job of the same user and priority that came a day earlier.
+A job is due once it has waited as long as its time limit, or two days if that is less. So short jobs pass long ones,
+but none passes a job of the same user and priority that came two days earlier.
 """
 
 import heapq
@@ -12,7 +12,7 @@ from functools import cache
 
 from nodeagent.scheduler.request import Request
 
-LONGEST_PATIENCE = 86_400.0
+LONGEST_PATIENCE = 2 * 86_400.0
 
 Standing = Callable[[str], float]
 _Entry = tuple[float, int, float, Request]  # When it is due, its arrival, its span.
@@ -67,33 +67,37 @@ class Walk:
     """Gives the first job of each lane, in order. Where that cannot start, mostly none behind it in its lane can."""
 
     def __init__(self, queue: Queue, standing: Standing) -> None:
-        self._queue, self._standing = queue, cache(standing)
-        self._heap = [self._ranked(lane[0]) for lane in queue._lanes.values()]
+        self._queue, self._standing = queue, standing
+        at_first = cache(standing)
+        self._heap = [(-lane[0][3].priority, at_first(lane[0][3].user), lane[0]) for lane in queue._lanes.values()]
         heapq.heapify(self._heap)
 
-    def __iter__(self) -> Iterator[Request]:
-        heap = self._heap
-        while heap:
-            _, standing, entry = heapq.heappop(heap)
-            if standing == self._standing(entry[3].user):
-                yield entry[3]
-            else:
-                heapq.heappush(heap, self._ranked(entry))
+    def next(self) -> Request | None:
+        while self._heap:
+            _, standing, entry = heapq.heappop(self._heap)
+            if standing >= self._standing(entry[3].user):
+                return entry[3]
+            self._push(entry)  # Its user has started a job since.
+        return None
+
+    def put_back(self, request: Request | None) -> None:
+        if request:
+            self._push((*self._queue._key(request), request.span, request))
 
     def follow(self, request: Request, longest: float = math.inf) -> None:
         """Lets the next job of its lane have a turn, passing over those that may run for longer than `longest`."""
         lane = self._queue._lanes.get(_lane(request), [])
         for index in range(bisect_left(lane, (self._queue._due(request), request.arrival + 1)), len(lane)):
             if lane[index][2] <= longest:
-                heapq.heappush(self._heap, self._ranked(lane[index]))
+                self._push(lane[index])
                 return
 
-    def reconsider(self) -> None:
-        """Someone's standing has got worse."""
-        self._standing.cache_clear()
+    def narrow(self, worth_a_turn: Callable[[Request], bool]) -> None:
+        self._heap[:] = [ranked for ranked in self._heap if worth_a_turn(ranked[2][3])]
+        heapq.heapify(self._heap)
 
-    def _ranked(self, entry: _Entry) -> tuple[int, float, _Entry]:
-        return -entry[3].priority, self._standing(entry[3].user), entry
+    def _push(self, entry: _Entry) -> None:
+        heapq.heappush(self._heap, (-entry[3].priority, self._standing(entry[3].user), entry))
 
 
 def _line(request: Request) -> Hashable:

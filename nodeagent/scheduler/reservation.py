@@ -11,6 +11,8 @@ from nodeagent.scheduler.placement import Taste, place
 from nodeagent.scheduler.preemption import may_preempt
 from nodeagent.scheduler.request import Holding, Request
 
+MAX_BORROWERS_GRACE = 600.0  # Seconds. Where the jobs in the way end early, this is what a loan can cost.
+
 
 def plan(floor: Floor, request: Request) -> Reservation | None:
     """A job that has the reservation may trade it for a better one, but never for one that waits for anything new."""
@@ -18,12 +20,36 @@ def plan(floor: Floor, request: Request) -> Reservation | None:
     return better or _plan(floor, request)
 
 
-def latest_start(floor: Floor, reservation: Reservation) -> float | None:
-    awaited = [floor.holdings[job_id] for job_id in reservation.awaited if job_id in floor.holdings]
-    victims = [each for each in awaited if may_preempt(floor, reservation.request, each) and not each.leaving]
-    ends = [each.until for each in awaited if each.leaving or not may_preempt(floor, reservation.request, each)]
-    latest = max([reservation.window, *ends]) + max((each.request.grace for each in victims), default=0)
+def due(floor: Floor, reservation: Reservation) -> float | None:
+    """When the jobs in its way that cannot be preempted have reached their limits, if they all have one."""
+    firm = (each for each in _awaited(floor, reservation) if not may_preempt(floor, reservation.request, each))
+    latest = max([reservation.window, *(each.until for each in firm)])
     return latest if math.isfinite(latest) else None
+
+
+def latest_start(floor: Floor, reservation: Reservation, now: float) -> float | None:
+    awaited = _awaited(floor, reservation)
+    if reservation.request.id in floor.claims:
+        return max((each.until for each in awaited), default=now)
+    if (room_at := due(floor, reservation)) is None:
+        return None
+
+    def gone_by(victim: Holding) -> float:
+        told_at = now if victim.borrowed_from == reservation.request.id else room_at  # A loan is recalled in time.
+        return min(victim.until, told_at + victim.request.grace)
+
+    return max([room_at, *(gone_by(each) for each in awaited if may_preempt(floor, reservation.request, each))])
+
+
+def lends_to(floor: Floor, reservation: Reservation, request: Request, now: float) -> bool:
+    """Whether the job may use the reserved bundles until they are needed."""
+    if not request.preemptible or request.grace > MAX_BORROWERS_GRACE:
+        return False
+    return now + request.grace < (due(floor, reservation) or math.inf)
+
+
+def _awaited(floor: Floor, reservation: Reservation) -> list[Holding]:
+    return [floor.holdings[job_id] for job_id in sorted(reservation.awaited) if job_id in floor.holdings]
 
 
 def _plan(floor: Floor, request: Request, last: Reservation | None = None) -> Reservation | None:
@@ -31,9 +57,8 @@ def _plan(floor: Floor, request: Request, last: Reservation | None = None) -> Re
     outranking = request.priority if floor.has_preemptible_below(request.priority) else -math.inf
     clearing = Clearing(floor, demand, Outlook(True, outranking))
     if last:
-        awaited = [floor.holdings[job_id] for job_id in sorted(last.awaited) if job_id in floor.holdings]
         in_time = takewhile(lambda holding: holding.until <= last.window, floor.by_end())
-        departures = chain(in_time, sorted(awaited, key=lambda holding: holding.until))
+        departures = chain(in_time, sorted(_awaited(floor, last), key=lambda holding: holding.until))
     else:
         departures = chain(floor.by_end(), _node_by_node(floor, request, clearing))
     if not clearing.end(filter(floor.in_touch, chain(floor.borrowers(request.id), departures))):

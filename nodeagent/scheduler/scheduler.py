@@ -8,19 +8,18 @@ for small jobs, there would always be room first.
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 from nodeagent.model.limits import Policy
 from nodeagent.scheduler import reservation
 from nodeagent.scheduler.floor import Floor, Outlook, Reservation
 from nodeagent.scheduler.hosts import by_node
 from nodeagent.scheduler.placement import Bundles, Taste, fits, place
-from nodeagent.scheduler.preemption import claim_for
-from nodeagent.scheduler.queue import Queue
-from nodeagent.scheduler.request import Holding, Request
+from nodeagent.scheduler.preemption import claim_for, could_preempt
+from nodeagent.scheduler.queue import Queue, Walk
+from nodeagent.scheduler.request import Demand, Holding, Request
 from nodeagent.scheduler.shares import Shares
 
-MAX_BORROWERS_GRACE = 600.0  # Seconds: the most that a preemptible job may cost the reservation.
 _WORK_PER_PASS, _WORK_PER_CLAIM = 32, 16  # In starts.
 _MAX_VENVS = 1024
 UNRESERVED, ANYWHERE = Outlook(), Outlook(reserved_too=True)
@@ -41,7 +40,9 @@ class Preempt:
 
 @dataclass(frozen=True)
 class Pause:
-    """There may be more to decide. Other events get their turn first."""
+    """There will be more to decide after so many seconds. With 0, other events only get their turn first."""
+
+    seconds: float = 0.0
 
 
 Decision = Start | Preempt | Pause
@@ -99,7 +100,7 @@ class Scheduler:
             if (work := work + (1 if isinstance(move, Start) else _WORK_PER_CLAIM)) >= _WORK_PER_PASS:
                 return [*decisions, Pause()]
         self.floor.tidy()
-        return decisions
+        return [*decisions, *self._recall_loans(now)]
 
     def move_for(self, request: Request, leads: bool, now: float) -> Start | Reservation | None:
         """How the job could start now, or else by preempting others. One that `leads` need not mind the reservation."""
@@ -111,7 +112,7 @@ class Scheduler:
             return Start(request.id, bundles)
         if reserved:
             in_time = leads or now + request.span <= reserved.window
-            borrows = not in_time and request.preemptible and request.grace <= MAX_BORROWERS_GRACE
+            borrows = not in_time and reservation.lends_to(floor, reserved, request, now)
             if (in_time or borrows) and (bundles := place(request.demand, floor.view(ANYWHERE), taste)):
                 return Start(request.id, bundles, reserved.request.id if borrows else None)
         return claim_for(floor, request, taste, reserved_too=leads)
@@ -120,67 +121,95 @@ class Scheduler:
         """Whether a job that is ahead of the one with the reservation may take it."""
         return request.priority > holder.priority or self.floor.size(request.demand) >= self.floor.size(holder.demand)
 
-    def array_is_full(self, request: Request) -> bool:
+    def array_is_full(self, request: Request, leads: bool = False) -> bool:
         if request.array is None or request.max_running is None:
             return False
-        claimed = sum(claim.request.array == request.array for claim in self.floor.claims.values())
-        return self._running[request.array] + claimed >= request.max_running
+        promised = sum(other.array == request.array for other in self._promised(request, leads))
+        return self._running[request.array] + promised >= request.max_running
 
     def over_quota(self, request: Request, leads: bool = False) -> bool:
-        """What is set aside for the user's other jobs counts, or these would never get their turn."""
-        if (quota := self.policy.limits(request.user).gpu_quota) is None or not (
-            size := self.floor.size(request.demand)
-        ):
+        quota, size = self.policy.limits(request.user).gpu_quota, self.floor.size
+        if quota is None or not size(request.demand):
             return False
-        kept = [*self.floor.claims.values(), *([] if leads else filter(None, [self.floor.reservation]))]
-        others = (each.request for each in kept if each.request.user == request.user and each.request.id != request.id)
-        return self.shares.held[request.user] + sum(self.floor.size(each.demand) for each in others) + size > quota
+        promised = sum(size(other.demand) for other in self._promised(request, leads) if other.user == request.user)
+        return self.shares.held[request.user] + promised + size(request.demand) > quota
+
+    def _promised(self, request: Request, leads: bool) -> Iterator[Request]:
+        """The other jobs that have bundles set aside. They count as running, or they would never get their turn."""
+        kept = [*self.floor.claims.values(), None if leads else self.floor.reservation]
+        return (each.request for each in kept if each and each.request.id != request.id)
 
     def _moves(self, now: float) -> Iterator[Start | Reservation]:
         """Each is carried out before the next is sought."""
-        floor, walk = self.floor, self.queue.walk(partial(self.shares.standing, now=now))
-        settled = False  # Whether the reservation is what it will be until the next pass.
-        at_quota: set[str] = set()  # Users. Their later jobs wait too, or a stream of small ones would starve a large.
-        hopeless: set[object] = set()
-        for request in walk:
-            if not settled and (kept := floor.reservation) and not self.outranks(request, kept.request):
+        walk = self.queue.walk(partial(self.shares.standing, now=now))
+        at_quota: set[str] = set()
+        yield from self._leaders(walk, at_quota, now)
+        if reserved := self.floor.reservation:
+            yield from self._followers(walk, at_quota, reserved, now)
+
+    def _leaders(self, walk: Walk, at_quota: set[str], now: float) -> Iterator[Start | Reservation]:
+        """Until a job that cannot start has the reservation, or no job is left."""
+        floor = self.floor
+        while True:
+            request, kept = walk.next(), floor.reservation
+            if kept and not (request and self.outranks(request, kept.request)):
+                walk.put_back(request)
                 if move := self._lead(kept.request, now):
                     yield move
-                    walk.reconsider()
-                settled = floor.reservation is not None
-            if request.id in floor.claims or request.id not in self.queue.requests:
-                walk.follow(request)
+                elif floor.reservation:
+                    return
+            elif request is None:
+                return
+            elif not self._has_a_turn(request, walk, at_quota, leads=True):
                 continue
-            if self.array_is_full(request):
-                continue
-            if request.user in at_quota or self.over_quota(request, leads=not settled):
-                if not fits(request.demand, floor.idle):
-                    continue
-                at_quota.add(request.user)
-                if floor.size(request.demand):
-                    continue
-            if (kind := (request.demand, request.priority)) in hopeless:
-                continue
-            if move := self.move_for(request, False, now) if settled else self._lead(request, now):
+            elif move := self._lead(request, now):
                 yield move
-                walk.reconsider()
                 walk.follow(request)
-            elif not settled:
-                settled = floor.is_reserved_for(request.id)
-                hopeless.add(kind)
-            elif floor.reservation and fits(request.demand, floor.view(ANYWHERE)):
-                walk.follow(request, longest=floor.reservation.window - now)
-            else:
-                hopeless.add(kind)
-        if not settled and (kept := floor.reservation) and (move := self._lead(kept.request, now)):
-            yield move
+            elif floor.is_reserved_for(request.id):
+                walk.follow(request)
+                return
+
+    def _followers(
+        self, walk: Walk, at_quota: set[str], reserved: Reservation, now: float
+    ) -> Iterator[Start | Reservation]:
+        floor = self.floor
+
+        @cache
+        def has_hope(demand: Demand, priority: int) -> bool:
+            return fits(demand, floor.view(ANYWHERE)) or could_preempt(floor, demand, priority)
+
+        has_quota = cache(lambda user: self.policy.limits(user).gpu_quota is not None)
+        walk.narrow(lambda request: has_hope(request.demand, request.priority) or has_quota(request.user))
+        while request := walk.next():
+            if request.id == reserved.request.id:
+                walk.follow(request)
+            elif not self._has_a_turn(request, walk, at_quota) or not has_hope(request.demand, request.priority):
+                continue
+            elif move := self.move_for(request, False, now):
+                yield move
+                walk.follow(request)
+                has_hope.cache_clear()
+            elif fits(request.demand, floor.view(ANYWHERE)):
+                walk.follow(request, longest=reserved.window - now)
+
+    def _has_a_turn(self, request: Request, walk: Walk, at_quota: set[str], leads: bool = False) -> bool:
+        """Once a user's job waits for their quota, their later ones do too, or small ones would starve a large."""
+        if request.id in self.floor.claims or request.id not in self.queue.requests:
+            walk.follow(request)
+            return False
+        if self.array_is_full(request, leads):
+            return False
+        if self.over_quota(request, leads):
+            at_quota.update([request.user] if fits(request.demand, self.floor.idle) else [])
+            return False
+        return request.user not in at_quota or not self.floor.size(request.demand)
 
     def _lead(self, request: Request, now: float) -> Start | Reservation | None:
         """Gives the job the reservation if it has no move, unless no job's end would let it start."""
         floor = self.floor
         if self._planned == (request, floor.version):
             return None
-        if not fits(request.demand, floor.idle) or self.over_quota(request, leads=True) or self.array_is_full(request):
+        if not fits(request.demand, floor.idle) or self.over_quota(request, True) or self.array_is_full(request, True):
             floor.give_up(request.id)
             return None
         if move := self.move_for(request, True, now):
@@ -200,10 +229,22 @@ class Scheduler:
             sound = all(
                 (free := floor.idle.free(node)) and need.gpus <= free.gpus for node, need in claim.needs.items()
             )
-            if not (victims and sound and all(each.leaving and floor.in_touch(each) for each in victims)):
-                floor.give_up(request.id)
+            floor.give_up(request.id)
             if bundles := place(request.demand, floor.view(UNRESERVED), self._taste(request)):
                 yield from self._carry_out(Start(request.id, bundles), now)
+            elif victims and sound and all(each.leaving and floor.in_touch(each) for each in victims):
+                floor.claim(claim)
+
+    def _recall_loans(self, now: float) -> Iterator[Decision]:
+        """Jobs that borrowed reserved GPUs get their grace period before these are due, and not after."""
+        if (reserved := self.floor.reservation) is None or (due := reservation.due(self.floor, reserved)) is None:
+            return
+        loans = [each for each in self.floor.borrowers(reserved.request.id) if each.id in reserved.awaited]
+        for loan in loans:
+            if now >= due - loan.request.grace:
+                yield from self._preempt(loan, reserved.request, now)
+        if later := [due - each.request.grace - now for each in loans if now < due - each.request.grace]:
+            yield Pause(min(later))
 
     def _carry_out(self, move: Start | Reservation, now: float) -> Iterator[Decision]:
         floor = self.floor
@@ -217,9 +258,12 @@ class Scheduler:
         floor.give_up(move.request.id)
         floor.claim(move)
         for victim in (floor.holdings[job_id] for job_id in sorted(move.awaited)):
-            if not victim.leaving:
-                floor.hold(replace(victim, leaving=True, until=min(victim.until, now + victim.request.grace)))
-                yield Preempt(victim.id, move.request.id)
+            yield from self._preempt(victim, move.request, now)
+
+    def _preempt(self, victim: Holding, request: Request, now: float) -> Iterator[Preempt]:
+        if not victim.leaving:
+            self.floor.hold(replace(victim, leaving=True, until=min(victim.until, now + victim.request.grace)))
+            yield Preempt(victim.id, request.id)
 
     def _taste(self, request: Request) -> Taste:
         return Taste(request.avoid, self._warm.get((request.user, request.venv), ()))

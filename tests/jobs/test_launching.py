@@ -44,7 +44,7 @@ def test_workers_see_their_own_gpu_and_a_nodes_ranks_see_the_groups_but_never_an
     together = environments(shell, "--nodes", 1, "--gpus-per-node", 4)
     assert columns(alone, "CUDA_VISIBLE_DEVICES", "LOCAL_RANK") == [(gpu, "0") for gpu in "4567"]
     assert columns(together, "CUDA_VISIBLE_DEVICES", "LOCAL_RANK") == [("4,5,6,7", rank) for rank in "0123"]
-    assert [env["NODEAGENT_GPU_UUIDS"] for env in alone] == [gpu["uuid"] for gpu in shell.json("gpus")[2:6]]
+    assert [env["NODEAGENT_GPU_UUIDS"] for env in alone] == [gpu["uuid"] for gpu in shell.json("gpus")[4:]]
 
 
 def test_default_is_one_worker_with_one_gpu_and_nodes_alone_takes_whole_ones(fleet):

@@ -20,6 +20,7 @@ def read(**body):
         ),
         ({"entrypoint_num_gpus": 3, "metadata": {"memory": "1GiB"}}, {"gpus": 3, "memory": 1 << 30}),
         ({"metadata": {"owner": "ada", "notes": "a, b", "model": "7b"}}, {}),
+        ({"metadata": {"priority": "high", "gpu_models": "many", "preemptible": "true"}}, {"preemptible": True}),
         ({"metadata": {"extra": "vllm, dev"}}, {"extra": ("vllm", "dev")}),
         ({"metadata": {"extra": '["vllm", "dev"]'}}, {"extra": ("vllm", "dev")}),
         ({"metadata": {"build_env": "HCA=a,b,JOBS=4"}}, {"build_env": {"HCA": "a,b", "JOBS": "4"}}),

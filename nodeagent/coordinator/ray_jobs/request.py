@@ -38,6 +38,9 @@ _REFUSED_FLAGS = {
 _SHAPE_FLAGS = {"nodes", "gpus_per_node", "procs_per_node", "workers", "gpus_per_worker", "gpus"}
 _VENV_FLAGS = {"interpreter", "requirements", "extra", "dep_group"}
 _READERS = {flag.name: flag.metadata["reader"] for flag in fields(JobOptions)}
+# People also use these as labels, as in "priority": "high". So they are flags only where the value reads as one.
+_ALSO_LABELS = {"priority", "preemptible", "after", "after_any", "array", "max_running"}
+_ALSO_LABELS |= {"gpu_model", "gpu_memory", "node_label", "on_node", "exclude_node"}
 _NEAR_MISS = 0.85  # Takes "gpu" and "node" for slips, and leaves "notes" to the user.
 
 
@@ -96,15 +99,21 @@ def _submission_id(given: object) -> str | None:
 
 def _flags(metadata: Mapping[str, str]) -> dict[str, Any]:
     """The job flags among the metadata. The other keys are the user's own."""
-    table = {}
+    table: dict[str, object] = {}
     for key, value in metadata.items():
         name = key.strip().lower().replace("-", "_")
         if name in _REFUSED_FLAGS:
             why, hint = _REFUSED_FLAGS[name]
             raise RefusedError(f"{key} in the metadata is not supported: {why}", hint)
         if name in _READERS:
-            table[key] = _unfolded(key, value) if _READERS[name] in (tables.texts, tables.variables) else value
-        elif meant := get_close_matches(name.removeprefix("num_"), _READERS, n=1, cutoff=_NEAR_MISS):
+            try:
+                given = {key: _unfolded(key, value) if _READERS[name] in (tables.texts, tables.variables) else value}
+                read_layer(given, lambda key: f"{key} in the metadata")
+                table |= given
+            except RefusedError:
+                if name not in _ALSO_LABELS:
+                    raise
+        elif meant := get_close_matches(name.removeprefix("num_"), _READERS.keys() - _ALSO_LABELS, 1, _NEAR_MISS):
             # Kept as a mere label, it would leave the job to run in the wrong shape.
             raise RefusedError(f"{key} in the metadata is not a job flag, but is very like one", hint=meant[0])
     return read_layer(table, lambda key: f"{key} in the metadata")

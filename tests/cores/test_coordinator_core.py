@@ -16,7 +16,9 @@ from nodeagent.coordinator.events import (
     SaveJob,
     SendDesired,
     StallDue,
+    Started,
     Submitted,
+    UpdateRequested,
 )
 from nodeagent.coordinator.gate import check_newcomer
 from nodeagent.coordinator.job import Job
@@ -79,6 +81,12 @@ class Fleet:
     def ends(self, job, node, code=0, **changes):
         workers = tuple(replace(worker, exit_code=code) for worker in job.attempt.report_of(node).workers)
         return self.report(job.attempt.id, node, phase=Phase.ENDED, workers=workers, **changes)
+
+    def restart(self):
+        """No agent has connected again yet."""
+        jobs = [Submitted(job) for job in self.core.jobs.values() if not job.state.ended]
+        self.core = Core("second", FleetSettings(), [node.record for node in self.core.nodes.values()], jobs)
+        self.core.handle(Started(), now=1)
 
     def reason(self, job):
         return views.summary(job, self.core).reason_code
@@ -161,6 +169,68 @@ def test_cancel_of_a_queued_job_lets_the_next_one_start(fleet):
     assert (fleet.reason(large), fleet.reason(small)) == ("no_gpus", "reserved")
     fleet.core.handle(CancelRequested(large.id, "me"), now=2)
     assert (large.state, large.exit_code, small.state) == ("cancelled", 143, "preparing")
+
+
+@pytest.mark.parametrize("node", NODES)
+def test_reservation_outlasts_an_agents_restart(fleet, node):
+    fleet.running(nodes=1)
+    large, small = fleet.submit(nodes=2), fleet.submit(nodes=1)
+    for event in (NodeDisconnected(node, "session"), PlacementDue()):
+        fleet.core.handle(event, now=2)
+    fleet.observe(node)
+    assert (large.state, small.state) == ("queued", "queued")
+
+
+@pytest.mark.parametrize("order", ["ab", "ba"])
+def test_reservation_outlasts_the_coordinators_restart(fleet, order):
+    fleet.running(nodes=1)
+    large, small = fleet.submit(nodes=2), fleet.submit(nodes=1)
+    fleet.restart()
+    for node in order:
+        fleet.observe(node)
+    assert (large.state, small.state) == ("queued", "queued")
+
+
+def test_reservation_ends_once_a_node_that_it_needs_has_timed_out(fleet):
+    fleet.running(nodes=1)
+    _, small = fleet.submit(nodes=2), fleet.submit(nodes=1)
+    for event in (NodeDisconnected("a", "session"), NodeTimedOut("a"), PlacementDue()):
+        fleet.core.handle(event, now=2)
+    assert small.state == "preparing"
+
+
+@pytest.mark.parametrize("order", ["ab", "ba"])
+def test_preemption_goes_on_after_the_coordinators_restart(fleet, order):
+    first, second = (fleet.running(nodes=1, preemptible=True) for _ in NODES)
+    urgent = fleet.submit(priority=1)
+    fleet.ends(first, "a", code=143)
+    fleet.restart()
+    for node in order:
+        fleet.observe(node)
+    fleet.ends(second, "b", code=143)
+    assert [job.state for job in (first, second, urgent)] == ["queued", "queued", "preparing"]
+
+
+def test_preempted_job_keeps_its_retry_for_a_failure_of_its_own(fleet):
+    job = fleet.running(nodes=1, preemptible=True, retries=1)
+    urgent = fleet.submit(priority=1)
+    crash = Failure("a", "rank 0 exited with code 1", "worker_failed", exit_code=1)
+    fleet.ends(job, "a", code=1, failure=crash)
+    assert (job.state, job.retry_at, urgent.state) == ("queued", None, "preparing")
+    fleet.core.handle(CancelRequested(urgent.id, "me"), now=2)
+    for node in NODES:
+        fleet.ends(urgent, node)
+    fleet.ends(job, "a", code=1, failure=crash)
+    assert (job.state, len(job.past)) == ("queued", 2)
+
+
+def test_raised_priority_saves_a_running_job_from_preemption(fleet):
+    job = fleet.running(preemptible=True)
+    fleet.core.handle(UpdateRequested(job.id, priority=1), now=2)
+    fleet.submit(priority=1)
+    assert job.state == "running"
+    fleet.core.handle(UpdateRequested(job.id, priority=0), now=2)
+    assert (job.state, job.reason.code) == ("stopping", "preempted")
 
 
 def test_cancel_after_a_failure_keeps_the_failure(fleet):

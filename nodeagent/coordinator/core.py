@@ -19,7 +19,8 @@ from nodeagent.model.attempt import Goal, Order, Phase, Report
 from nodeagent.model.node import Desired
 from nodeagent.model.status import Reason
 from nodeagent.scheduler.placement import number
-from nodeagent.scheduler.scheduler import Pause, Preempt, Start
+from nodeagent.scheduler.scheduler import Pause, Preempt
+from nodeagent.scheduler.state import Start
 
 _CHANGE_THE_QUEUE = (
     *(e.Started, e.PlacementDue, e.BackoffOver, e.PrefetchRequested, e.PrefetchWithdrawn, e.Submitted),

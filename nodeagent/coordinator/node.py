@@ -103,7 +103,9 @@ class Node:
 
     def host(self) -> Host:
         found = self.inventory
-        out = self._other_users() | {uuid: f"quarantined, {why}" for uuid, why in self._quarantines().items()}
+        out = {uuid: f"taken ({why})" for uuid, why in self._other_users().items()}
+        out |= {uuid: f"quarantined ({why})" for uuid, why in self._quarantines().items()}
+        troubled = self._drain(None) or found.unhealthy or found.problem or found.low_disk
         return Host(
             name=self.name,
             gpus=tuple(gpu for gpu in found.gpus if not gpu.unusable),
@@ -113,6 +115,7 @@ class Node:
             out=out | dict.fromkeys(found.missing, "missing"),
             excuse=self._excuse(),
             reachable=self.connected,
+            away=self.presence is Presence.AWAY and not troubled,
             runs_groups=found.runs_groups,
         )
 

@@ -14,7 +14,8 @@ from nodeagent.model.spec import JobSpec
 from nodeagent.model.status import Failure, JobState
 from nodeagent.scheduler.hosts import Host
 from nodeagent.scheduler.request import Demand
-from nodeagent.scheduler.scheduler import ANYWHERE, Scheduler
+from nodeagent.scheduler.scheduler import Scheduler
+from nodeagent.scheduler.state import ANYWHERE
 
 PREFETCH_JOBS = 20  # How far into the queue venvs are built ahead,
 PREFETCH_NODES = 16  # and on how many nodes for each job, beyond those that it needs.

@@ -38,6 +38,7 @@ class Watch:
                 self._disconnect(nodes[name])
             case e.NodeTimedOut(name) if not nodes[name].connected:
                 nodes[name].presence = Presence.GONE
+                self._offer_anew(nodes[name])
                 self._review(nodes[name], now)
             case e.LeaseRanOut(name, attempt_id):
                 self._on_lease_ran_out(nodes[name], attempt_id, now)

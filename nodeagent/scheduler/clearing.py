@@ -12,13 +12,16 @@ from nodeagent.scheduler.request import Demand, Holding
 class Clearing:
     def __init__(self, floor: Floor, demand: Demand, outlook: Outlook) -> None:
         self.gone: dict[str, Holding] = {}
-        self._demand, self._before = demand, floor.view(outlook)
-        self.view = self._before.fork(partial(floor.free, outlook, lambda holding: holding.id in self.gone))
+        self._demand, self._before = demand, floor.view(outlook).fork(partial(floor.free, outlook, ()))
+        self._before.touch(floor.away)
+        self.view = self._before.fork(partial(floor.free, outlook, self.gone))
         self._freed: dict[str, int] = {}  # GPUs, by node,
         self._short: dict[str, int] = {}  # and how many it takes for any bundle to fit there.
 
     def end(self, holdings: Iterable[Holding]) -> bool:
         """As many of them as it takes. Says whether the job then fits."""
+        if fits(self._demand, self.view):
+            return True
         freed, short, gone = self._freed, self._short, self.gone
         for holding in holdings:
             if holding.request.id in gone:

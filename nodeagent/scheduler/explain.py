@@ -10,7 +10,8 @@ from nodeagent.scheduler.placement import Bundles, fits
 from nodeagent.scheduler.queue import due
 from nodeagent.scheduler.request import Demand, Request
 from nodeagent.scheduler.reservation import latest_start
-from nodeagent.scheduler.scheduler import ANYWHERE, UNRESERVED, Scheduler, Start
+from nodeagent.scheduler.state import ANYWHERE, UNRESERVED, Start, State
+from nodeagent.scheduler.view import View
 from nodeagent.scheduler.words import describe_all
 
 
@@ -24,7 +25,7 @@ class Waiting:
 class Explainer:
     """For one moment. What many jobs have in common is worked out once."""
 
-    def __init__(self, scheduler: Scheduler, now: float) -> None:
+    def __init__(self, scheduler: State, now: float) -> None:
         self._scheduler, self._floor, self._now = scheduler, scheduler.floor, now
         self._standing = cache(partial(scheduler.shares.standing, now=now))
         self._obstacle = cache(partial(_obstacle, scheduler.floor))
@@ -65,7 +66,7 @@ class Explainer:
 
     def _reason(self, request: Request, position: int, kept: Reservation | None) -> Reason:
         scheduler, floor, needs = self._scheduler, self._floor, f"waiting for {describe_all(request.demand)}"
-        if kept and request.id in floor.claims:
+        if kept and kept.preempts:
             victims = listed(sorted(kept.awaited & floor.holdings.keys()))
             return Reason("preempting", f"{needs}; it has preempted {victims}, and starts after their grace period")
         if scheduler.array_is_full(request):
@@ -80,7 +81,7 @@ class Explainer:
                 return Reason("quota", f"{needs}; {used}, and the rest is kept for their earlier jobs")
         if kept:
             awaited = listed(sorted(kept.awaited & floor.holdings.keys()))
-            text += f"; {listed(list(kept.needs))} reserved for it, behind {awaited}"
+            text += f"; {listed(list(kept.needs))} reserved for it" + (f", behind {awaited}" if awaited else "")
         elif code == "fits" or (code == "no_gpus" and position > 1):
             code = "behind"
         return Reason(code, f"{needs}; {text}")
@@ -90,7 +91,7 @@ def _obstacle(floor: Floor, demand: Demand) -> tuple[str, str]:
     """A reason's code, and the rest of its sentence."""
     able = set[str]().union(*(floor.whole.offers(bundle).names() for _, _, bundle in demand.own))
     hosts = sorted((floor.hosts[node] for node in able), key=lambda host: host.order)
-    troubles = [f"GPU {h.name}:{g.index}: {h.out[g.uuid]}" for h in hosts if h.out for g in h.gpus if g.uuid in h.out]
+    troubles = [f"GPU {h.name}:{g.index} is {h.out[g.uuid]}" for h in hosts if h.out for g in h.gpus if g.uuid in h.out]
     troubles += [f"on {host.name}, {host.excuse}" for host in hosts if host.excuse]
     more = f"; and {len(troubles) - 3} more like that" if len(troubles) > 3 else ""
     trouble = "".join(f"; {each}" for each in troubles[:3]) + more
@@ -98,7 +99,7 @@ def _obstacle(floor: Floor, demand: Demand) -> tuple[str, str]:
     free = [len(host.in_service.gpus - floor.busy) for host in ready]
     text = f"{sum(free)} of {counted(sum(len(host.gpus) for host in ready), 'GPU')} free"
     text += f", at most {max(free)} on one node" if sum(free) and len(free) > 1 else ""
-    if not fits(demand, floor.idle):
+    if not fits(demand, _ready_and_idle(floor)):
         text += f" on the ready nodes ({len(ready)} of {len(hosts)}), which no job's end here would make enough"
         return "nodes_not_ready", text + trouble
     if fits(demand, floor.view(UNRESERVED)):
@@ -113,3 +114,9 @@ def _obstacle(floor: Floor, demand: Demand) -> tuple[str, str]:
     if not floor.size(demand) or (sum(free) >= floor.size(demand) and fits(bare, floor.view(ANYWHERE))):
         return "no_cpus_or_memory", "other jobs hold the CPUs or the memory"
     return "no_gpus", text + trouble
+
+
+def _ready_and_idle(floor: Floor) -> View:
+    view = floor.idle.fork(lambda host: None)
+    view.touch(floor.away)
+    return view

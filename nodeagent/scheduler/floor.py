@@ -3,9 +3,9 @@
 import math
 from bisect import bisect_left, insort
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
 from nodeagent.scheduler.hosts import Host, Resources, by_node
@@ -24,6 +24,7 @@ class Reservation:
     bundles: Bundles
     awaited: set[str]  # The jobs whose end makes the room.
     window: float = -math.inf  # A job that has ended by then may use the bundles meanwhile.
+    preempts: bool = False  # Whether the awaited jobs were stopped for it.
 
     @cached_property
     def needs(self) -> dict[str, Resources]:
@@ -43,17 +44,18 @@ class Floor:
         self.holdings: dict[str, Holding] = {}
         self.busy: set[str] = set()  # The UUIDs that they hold.
         self.reservation: Reservation | None = None  # For the first job that does not fit.
-        self.claims: dict[str, Reservation] = {}  # By job id, for those whose victims are stopping.
+        self.claims: dict[str, Reservation] = {}  # By job id. Nobody else may use these bundles meanwhile.
         self.version = 0  # Rises with every change.
         self.whole = View(self.hosts, lambda host: host.whole)  # Were every node idle and well.
-        self.idle = View(self.hosts, lambda host: None if host.excuse else host.in_service)  # Were it only idle.
+        self.idle = View(self.hosts, _in_service)  # Were it only idle.
         self._views: dict[Outlook, View] = {}
         self._on: defaultdict[str, dict[str, Holding]] = defaultdict(dict)
         self._claims_on: defaultdict[str, dict[str, Reservation]] = defaultdict(dict)
         self._borrowers: dict[str, dict[str, Holding]] = {}  # By the job that they borrowed from.
         self._by_end: list[tuple[float, str, Holding]] = []  # Those that have a limit.
         self._preemptible: Counter[int] = Counter()  # How many hold bundles, by priority.
-        self._unreachable: set[str] = set()
+        self.away: set[str] = set()
+        self._unreachable: set[str] = set()  # For longer than that.
         self._sizes: dict[Demand, int] = {}
 
     def set_host(self, name: str, host: Host | None) -> None:
@@ -63,7 +65,8 @@ class Floor:
         self.hosts.pop(name, None)
         if host:
             self.hosts[name] = host
-        if (name in self._unreachable) == bool(host and host.reachable):
+        (self.away.add if host and host.away else self.away.discard)(name)
+        if (name in self._unreachable) == bool(host and (host.reachable or host.away)):
             self._unreachable ^= {name}
             self._touch(node for holding in self.on(name) for node in holding.parts)
         self._sizes.clear()
@@ -155,15 +158,16 @@ class Floor:
         if outlook not in self._views:
             if len(self._views) >= _MAX_VIEWS:
                 self._views.popitem()
-            self._views[outlook] = View(self.hosts, partial(self.free, outlook, None))
+            self._views[outlook] = View(self.hosts, lambda host: None if host.away else self.free(outlook, (), host))
         return self._views[outlook]
 
-    def free(self, outlook: Outlook, gone: Callable[[Holding], bool] | None, host: Host) -> Resources | None:
-        if host.excuse:
+    def free(self, outlook: Outlook, gone: Container[str], host: Host) -> Resources | None:
+        """Supposing that the jobs in `gone` have ended."""
+        if (free := _in_service(host)) is None:
             return None
-        free, node, staying = host.in_service, host.name, []
+        node, staying = host.name, []
         for holding in self.on(node):
-            if not (self.yields_to(holding, outlook.outranking) or (gone and gone(holding))):
+            if not (self.yields_to(holding, outlook.outranking) or holding.request.id in gone):
                 free = free.minus(holding.parts[node])
                 staying.append(holding)
         fences = list(self._claims_on[node].values())
@@ -195,3 +199,7 @@ class Floor:
         touched = list(nodes)
         for view in self._views.values():
             view.touch(touched)
+
+
+def _in_service(host: Host) -> Resources | None:
+    return None if host.excuse and not host.away else host.in_service

@@ -40,6 +40,7 @@ class Host:
     out: Mapping[str, str] = field(default_factory=dict)  # By UUID, those that no job's end would free, and why.
     excuse: str | None = None  # Why it takes no new work.
     reachable: bool = True
+    away: bool = False  # Its only excuse is a short absence. Nothing starts there, but plans count on its return.
     runs_groups: bool = True  # Whether its agent can run a job that has several worker groups.
 
     @cached_property

@@ -33,14 +33,14 @@ def claim_for(floor: Floor, request: Request, taste: Taste, reserved_too: bool) 
         return None
     nodes = set[str]().union(*(at_most.view.offers(bundle).names() for _, _, bundle in demand.own))
     clearing = Clearing(floor, demand, Outlook(reserved_too))
-    if not clearing.end(_cheapest_first(floor, request, nodes, clearing)):
+    if not clearing.end(_cheapest_first(floor, request, nodes, clearing)) or not clearing.gone:
         return None
     for holding in sorted(clearing.gone.values(), key=_regret, reverse=True):
         clearing.spare(holding)
     victims = {holding.id: holding for node in nodes for holding in floor.on(node)} if len(nodes) <= _FEW else {}
     clearing = _fewer(floor, request, victims.values(), clearing, reserved_too) or clearing
     bundles = place(demand, clearing.view, taste)
-    return Reservation(request, bundles, set(clearing.gone)) if bundles else None
+    return Reservation(request, bundles, set(clearing.gone), preempts=True) if bundles else None
 
 
 def _fewer(

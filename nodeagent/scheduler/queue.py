@@ -25,7 +25,7 @@ def due(request: Request) -> float:
 class Queue:
     def __init__(self, due: Callable[[Request], float] = due) -> None:
         self.requests: dict[str, Request] = {}
-        self._due = due
+        self.due = due
         self._lines: dict[Hashable, list[_Entry]] = {}  # Of one user and priority.
         self._lanes: dict[Hashable, list[_Entry]] = {}  # Of those that differ only in their time limits.
 
@@ -41,6 +41,9 @@ class Queue:
                 del index[name][bisect_left(index[name], self._key(request))]
                 if not index[name]:
                     del index[name]
+
+    def top_priority(self) -> int:
+        return max((line[0][3].priority for line in self._lines.values()), default=0)
 
     def position(self, request: Request, standing: Standing) -> int:
         """From 1. The request need not be in the queue."""
@@ -60,7 +63,7 @@ class Queue:
         return Walk(self, standing)
 
     def _key(self, request: Request) -> tuple[float, int]:
-        return self._due(request), request.arrival
+        return self.due(request), request.arrival
 
 
 class Walk:
@@ -87,7 +90,7 @@ class Walk:
     def follow(self, request: Request, longest: float = math.inf) -> None:
         """Lets the next job of its lane have a turn, passing over those that may run for longer than `longest`."""
         lane = self._queue._lanes.get(_lane(request), [])
-        for index in range(bisect_left(lane, (self._queue._due(request), request.arrival + 1)), len(lane)):
+        for index in range(bisect_left(lane, (self._queue.due(request), request.arrival + 1)), len(lane)):
             if lane[index][2] <= longest:
                 self._push(lane[index])
                 return

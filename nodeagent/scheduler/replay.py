@@ -13,7 +13,8 @@ from nodeagent.scheduler.hosts import Host
 from nodeagent.scheduler.placement import place
 from nodeagent.scheduler.queue import Queue
 from nodeagent.scheduler.request import Demand, Request
-from nodeagent.scheduler.scheduler import ANYWHERE, Pause, Scheduler, Start
+from nodeagent.scheduler.scheduler import Pause, Scheduler
+from nodeagent.scheduler.state import ANYWHERE, Start
 
 
 @dataclass(frozen=True)

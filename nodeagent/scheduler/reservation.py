@@ -29,7 +29,7 @@ def due(floor: Floor, reservation: Reservation) -> float | None:
 
 def latest_start(floor: Floor, reservation: Reservation, now: float) -> float | None:
     awaited = _awaited(floor, reservation)
-    if reservation.request.id in floor.claims:
+    if reservation.preempts:
         return max((each.until for each in awaited), default=now)
     if (room_at := due(floor, reservation)) is None:
         return None
@@ -43,7 +43,7 @@ def latest_start(floor: Floor, reservation: Reservation, now: float) -> float | 
 
 def lends_to(floor: Floor, reservation: Reservation, request: Request, now: float) -> bool:
     """Whether the job may use the reserved bundles until they are needed."""
-    if not request.preemptible or request.grace > MAX_BORROWERS_GRACE:
+    if not request.preemptible or request.grace > MAX_BORROWERS_GRACE or not floor.away.isdisjoint(reservation.needs):
         return False
     return now + request.grace < (due(floor, reservation) or math.inf)
 

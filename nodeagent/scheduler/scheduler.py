@@ -3,33 +3,25 @@
 Jobs are taken in order. The first that does not fit gets the reservation, and those behind it start only where they
 cannot delay it. It loses the reservation only to a higher priority, or to a job ahead of it that is at least as large:
 for small jobs, there would always be room first.
+
+A job that preempts others has a claim on what they free. So has one that is overdue, and could use none of the reserved
+nodes: a backlog for one kind of GPU might otherwise keep the reservation from the other kinds for good.
 """
 
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
-from nodeagent.model.limits import Policy
 from nodeagent.scheduler import reservation
-from nodeagent.scheduler.floor import Floor, Outlook, Reservation
+from nodeagent.scheduler.floor import Reservation
 from nodeagent.scheduler.hosts import by_node
-from nodeagent.scheduler.placement import Bundles, Taste, fits, place
-from nodeagent.scheduler.preemption import claim_for, could_preempt
-from nodeagent.scheduler.queue import Queue, Walk
+from nodeagent.scheduler.placement import fits, place
+from nodeagent.scheduler.preemption import could_preempt
+from nodeagent.scheduler.queue import Walk
 from nodeagent.scheduler.request import Demand, Holding, Request
-from nodeagent.scheduler.shares import Shares
+from nodeagent.scheduler.state import ANYWHERE, UNRESERVED, Start, State
 
 _WORK_PER_PASS, _WORK_PER_CLAIM = 32, 16  # In starts.
-_MAX_VENVS = 1024
-UNRESERVED, ANYWHERE = Outlook(), Outlook(reserved_too=True)
-
-
-@dataclass(frozen=True)
-class Start:
-    job_id: str
-    bundles: Bundles
-    borrowed_from: str | None = None
 
 
 @dataclass(frozen=True)
@@ -48,48 +40,8 @@ class Pause:
 Decision = Start | Preempt | Pause
 
 
-class Scheduler:
-    def __init__(self, policy: Policy | None = None, queue: Queue | None = None) -> None:
-        self.policy, self.queue = policy or Policy(), queue or Queue()
-        self.floor, self.shares = Floor(), Shares()
-        self._running: Counter[str] = Counter()  # By array.
-        self._warm: dict[tuple[str, str], set[str]] = {}  # By user and venv: the nodes that have built it.
-        self._planned: tuple[Request, int] | None = None  # For what, and at which version of the floor.
-
-    def wait(self, request: Request) -> None:
-        """Adds the job to the queue, or changes it there."""
-        if (was := self.queue.requests.get(request.id)) == request:
-            return
-        if was and was.priority > request.priority:
-            self.floor.give_up(request.id)
-        for kept in filter(None, [self.floor.reservation, self.floor.claims.get(request.id)]):
-            kept.request = request if kept.request.id == request.id else kept.request
-        self.queue.remove(request.id)
-        self.queue.add(request)
-
-    def hold(self, holding: Holding, now: float) -> None:
-        """Says that the job has these bundles, or what has changed about it since."""
-        request = holding.request
-        if holding.id not in self.floor.holdings:
-            self.remove(holding.id, now)
-            self.shares.charge(request.user, holding.gpus, holding.since, now, now)
-            self._count(holding, 1, now)
-        self.floor.hold(holding)
-
-    def remove(self, job_id: str, now: float) -> None:
-        """The job neither waits nor holds anything."""
-        self.queue.remove(job_id)
-        self.floor.give_up(job_id)
-        if holding := self.floor.holdings.get(job_id):
-            self._count(holding, -1, now)
-            self.floor.release(job_id)
-
-    def warmed(self, user: str, venv: str, nodes: Iterable[str]) -> None:
-        if venv:
-            self._warm[user, venv] = known = self._warm.pop((user, venv), set())
-            known.update(nodes)
-            if len(self._warm) > _MAX_VENVS:
-                del self._warm[next(iter(self._warm))]
+class Scheduler(State):
+    _planned: tuple[Request, int] | None = None  # Whose reservation, and at which version of the floor.
 
     def decide(self, now: float) -> list[Decision]:
         """It counts each start as made, and each victim as stopping."""
@@ -101,43 +53,6 @@ class Scheduler:
                 return [*decisions, Pause()]
         self.floor.tidy()
         return [*decisions, *self._recall_loans(now)]
-
-    def move_for(self, request: Request, leads: bool, now: float) -> Start | Reservation | None:
-        """How the job could start now, or else by preempting others. One that `leads` need not mind the reservation."""
-        floor, reserved = self.floor, self.floor.reservation
-        if not fits(request.demand, floor.view(ANYWHERE)):
-            return claim_for(floor, request, self._taste(request), reserved_too=leads)
-        taste = self._taste(request)
-        if not floor.is_reserved_for(request.id) and (bundles := place(request.demand, floor.view(UNRESERVED), taste)):
-            return Start(request.id, bundles)
-        if reserved:
-            in_time = leads or now + request.span <= reserved.window
-            borrows = not in_time and reservation.lends_to(floor, reserved, request, now)
-            if (in_time or borrows) and (bundles := place(request.demand, floor.view(ANYWHERE), taste)):
-                return Start(request.id, bundles, reserved.request.id if borrows else None)
-        return claim_for(floor, request, taste, reserved_too=leads)
-
-    def outranks(self, request: Request, holder: Request) -> bool:
-        """Whether a job that is ahead of the one with the reservation may take it."""
-        return request.priority > holder.priority or self.floor.size(request.demand) >= self.floor.size(holder.demand)
-
-    def array_is_full(self, request: Request, leads: bool = False) -> bool:
-        if request.array is None or request.max_running is None:
-            return False
-        promised = sum(other.array == request.array for other in self._promised(request, leads))
-        return self._running[request.array] + promised >= request.max_running
-
-    def over_quota(self, request: Request, leads: bool = False) -> bool:
-        quota, size = self.policy.limits(request.user).gpu_quota, self.floor.size
-        if quota is None or not size(request.demand):
-            return False
-        promised = sum(size(other.demand) for other in self._promised(request, leads) if other.user == request.user)
-        return self.shares.held[request.user] + promised + size(request.demand) > quota
-
-    def _promised(self, request: Request, leads: bool) -> Iterator[Request]:
-        """The other jobs that have bundles set aside. They count as running, or they would never get their turn."""
-        kept = [*self.floor.claims.values(), None if leads else self.floor.reservation]
-        return (each.request for each in kept if each and each.request.id != request.id)
 
     def _moves(self, now: float) -> Iterator[Start | Reservation]:
         """Each is carried out before the next is sought."""
@@ -178,17 +93,30 @@ class Scheduler:
         def has_hope(demand: Demand, priority: int) -> bool:
             return fits(demand, floor.view(ANYWHERE)) or could_preempt(floor, demand, priority)
 
-        has_quota = cache(lambda user: self.policy.limits(user).gpu_quota is not None)
-        walk.narrow(lambda request: has_hope(request.demand, request.priority) or has_quota(request.user))
+        @cache
+        def is_apart(demand: Demand) -> bool:
+            """Whether nothing is set aside on any node that it could use."""
+            kept = [reserved, *(claim for claim in floor.claims.values() if not claim.preempts)]
+            able = [nodes for _, _, bundle in demand.own for nodes in floor.idle.offers(bundle).nodes.values()]
+            return fits(demand, floor.idle) and all(nodes.keys().isdisjoint(k.needs) for nodes in able for k in kept)
+
+        def is_stranded(request: Request) -> bool:
+            return is_apart(request.demand) and request.priority == top and now >= self.queue.due(request)
+
+        top, has_quota = self.queue.top_priority(), cache(lambda user: self.policy.limits(user).gpu_quota is not None)
+        walk.narrow(lambda each: has_hope(each.demand, each.priority) or has_quota(each.user) or is_stranded(each))
         while request := walk.next():
             if request.id == reserved.request.id:
                 walk.follow(request)
-            elif not self._has_a_turn(request, walk, at_quota) or not has_hope(request.demand, request.priority):
+            elif not self._has_a_turn(request, walk, at_quota):
                 continue
-            elif move := self.move_for(request, False, now):
+            elif has_hope(request.demand, request.priority) and (move := self.move_for(request, False, now)):
                 yield move
                 walk.follow(request)
                 has_hope.cache_clear()
+            elif is_stranded(request) and (claim := reservation.plan(floor, request)):
+                yield claim
+                is_apart.cache_clear()
             elif fits(request.demand, floor.view(ANYWHERE)):
                 walk.follow(request, longest=reserved.window - now)
 
@@ -232,8 +160,15 @@ class Scheduler:
             floor.give_up(request.id)
             if bundles := place(request.demand, floor.view(UNRESERVED), self._taste(request)):
                 yield from self._carry_out(Start(request.id, bundles), now)
-            elif victims and sound and all(each.leaving and floor.in_touch(each) for each in victims):
+            elif sound and all(map(floor.in_touch, victims)) and self._still_holds(claim, victims):
                 floor.claim(claim)
+
+    def _still_holds(self, claim: Reservation, awaited: list[Holding]) -> bool:
+        floor, request = self.floor, claim.request
+        if claim.preempts:
+            return bool(awaited or claim.needs.keys() & floor.away) and all(each.leaving for each in awaited)
+        outranked = self.queue.top_priority() > request.priority
+        return bool(awaited) and not outranked and not could_preempt(floor, request.demand, request.priority)
 
     def _recall_loans(self, now: float) -> Iterator[Decision]:
         """Jobs that borrowed reserved GPUs get their grace period before these are due, and not after."""
@@ -257,20 +192,10 @@ class Scheduler:
             return
         floor.give_up(move.request.id)
         floor.claim(move)
-        for victim in (floor.holdings[job_id] for job_id in sorted(move.awaited)):
+        for victim in (floor.holdings[job_id] for job_id in sorted(move.awaited) if move.preempts):
             yield from self._preempt(victim, move.request, now)
 
     def _preempt(self, victim: Holding, request: Request, now: float) -> Iterator[Preempt]:
         if not victim.leaving:
             self.floor.hold(replace(victim, leaving=True, until=min(victim.until, now + victim.request.grace)))
             yield Preempt(victim.id, request.id)
-
-    def _taste(self, request: Request) -> Taste:
-        return Taste(request.avoid, self._warm.get((request.user, request.venv), ()))
-
-    def _count(self, holding: Holding, sign: int, now: float) -> None:
-        self.shares.change(holding.request.user, sign * holding.gpus, now)
-        if array := holding.request.array:
-            self._running[array] += sign
-            if not self._running[array]:
-                del self._running[array]

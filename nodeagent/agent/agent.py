@@ -26,13 +26,14 @@ from nodeagent.daemon import Lifetime
 from nodeagent.errors import NodeagentError, RefusedError
 from nodeagent.gpus.sampler import Sampler
 from nodeagent.model.attempt import Launch, Phase
-from nodeagent.model.gpu import GpuSample, Xid
+from nodeagent.model.gpu import GpuLoad, GpuSample, Xid
 from nodeagent.model.node import Desired, NodeEvent, Observed, Query
 
 log = logging.getLogger(__name__)
 
 
 _SWEEP_INTERVAL = 3600.0
+_LOAD_INTERVAL = 9.0  # Every other sample.
 
 
 class Agent:
@@ -59,6 +60,7 @@ class Agent:
         self._snapshots: dict[str, IO[bytes]] = {}  # Fetched, and not yet handed to a supervisor.
         self._attempt_ended = asyncio.Event()
         self._sweep_due = asyncio.Event()
+        self._loads_sent_at = 0.0
 
     def start(self) -> None:
         if script := self._config.health_script:
@@ -124,6 +126,10 @@ class Agent:
     async def _keep_sampling(self) -> None:
         async for sample in self._sampler.samples():
             self.on_sample(sample)
+            in_use = self.core.live_attempts() or self.core.inventory.foreign or self.core.inventory.locked
+            if in_use and time.monotonic() - self._loads_sent_at > _LOAD_INTERVAL:
+                self._loads_sent_at = time.monotonic()
+                self._uplink.send_observed()
 
     async def _keep_checking_health(self, script: str) -> None:
         async for complaint in health_script.verdicts(script, self._config.health_interval, self._node.name):
@@ -168,7 +174,9 @@ class Agent:
             await backoff.wait()
 
     def _observed(self) -> Observed:
-        return self.core.observed(time.clock_gettime(time.CLOCK_BOOTTIME))
+        readings = () if self.core.inventory.problem else self.sample.readings
+        loads = tuple(GpuLoad(each.uuid, each.utilization, each.memory_used_bytes) for each in readings)
+        return replace(self.core.observed(time.clock_gettime(time.CLOCK_BOOTTIME)), loads=loads)
 
     async def _fetch(self, attempt_id: str, launch: Launch) -> None:
         last_look = asyncio.ensure_future(self._sampler.sample())

@@ -66,6 +66,7 @@ async def run(
         sampler = Sampler(
             simulation,
             seed=state.secret("seed"),
+            node=host.name,
             deadline=config.gpu_timeout,
             faults=state.faults,
             on_xid=lambda xid: agent.on_xid(xid),

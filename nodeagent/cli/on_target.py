@@ -18,10 +18,10 @@ from nodeagent.backends.executor import Executor, RayStatus, not_found
 from nodeagent.backends.targets import Target
 from nodeagent.backends.work import Kind, Work, is_name
 from nodeagent.cli.common import one_line, print_json, print_table, printable, say
+from nodeagent.client.client import read_states
 from nodeagent.errors import NodeagentError, NotFoundError, RefusedError
 from nodeagent.model.options import as_flag, read_layer
 from nodeagent.model.status import JobState
-from nodeagent.model.tables import closest
 
 
 def run(target: Target, command: Sequence[str] = (), dry_run: bool = False, **flags: Any) -> int:
@@ -57,10 +57,7 @@ def jobs(
     name: str = "*",
     as_json: bool = False,
 ) -> None:
-    states = {word.strip().lower() for each in state for word in each.split(",")}
-    if unknown := states - set(JobState):
-        raise RefusedError(f"{min(unknown)!r:.80} is not a job's state", closest(min(unknown), JobState))
-    states = states or {each for each in JobState if ended_too or not each.ended}
+    states = read_states(state) or [each for each in JobState if ended_too or not each.ended]
     everything = target.executor().list_all()
     found = [job for job in everything if job.state in states and user in (None, job.user) and fnmatch(job.name, name)]
     if as_json:

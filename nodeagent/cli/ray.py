@@ -19,7 +19,7 @@ def ray() -> None:
 @ray.command()
 @click.argument("name")
 @click.option("--address", metavar="HOST:PORT", help="Join this existing Ray head, with this shell's Ray token.")
-@job_flags_except("stall", "ray", "name", "shell", "procs-per-node")
+@job_flags_except("stall", "ray", "name", "shell", "procs-per-node", "array", "max-running")
 def start(name: str, address: str | None, **flags: Any) -> int:
     """Start a Ray cluster that stays up, as a job. Prints the job's id once it is ready."""
     from nodeagent.cli.report import outcome

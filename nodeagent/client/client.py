@@ -23,6 +23,7 @@ from nodeagent.wire.v1 import coordinator_pb2 as pb
 from nodeagent.wire.v1 import job_pb2
 
 if TYPE_CHECKING:
+    from nodeagent.model.overview import Usage
     from nodeagent.model.status import (
         Credential,
         Finding,
@@ -196,6 +197,14 @@ class Client:
     def gpus(self) -> list[GpuStatus]:
         return [_result(gpu) for gpu in self._connection.stream("ListGpus", pb.ListRequest())]
 
+    def usage(self, *, since: str = "30d", until: str | None = None, by: str | None = None) -> list[Usage]:
+        """GPU hours by user, in all or `by` "day", "week" or "month". The times are dates, or durations before now."""
+        from nodeagent.client.periods import bounds
+        from nodeagent.model.overview import Usage
+
+        request = pb.GetUsageRequest(bounds=bounds(since, until, by))
+        return [from_wire(Usage, row) for row in self._connection.stream("GetUsage", request)]
+
     def drain(self, target: str, *, reason: str | None = None, deadline: float | str | None = None) -> NodeStatus:
         """Keeps new work off "NODE" or "NODE:GPU". The jobs there finish, or are stopped after `deadline`."""
         note, seconds = reason and _name(reason), _seconds(deadline, "--deadline")
@@ -324,12 +333,16 @@ def _name(job: str | JobStatus) -> str:
 
 
 def _states(typed: Sequence[str] | str) -> list[job_pb2.JobState.ValueType]:
+    return [job_pb2.JobState.Value(f"JOB_STATE_{word.upper()}") for word in read_states(typed)]
+
+
+def read_states(typed: Sequence[str] | str) -> Sequence[str]:
     from nodeagent.model.status import JobState
 
     words = ",".join([typed] if isinstance(typed, str) else typed).lower().replace(",", " ").split()
     if wrong := [word for word in words if word not in list(JobState)]:
         raise RefusedError(f"{wrong[0]!r:.80} is not a state of a job", hint=closest(wrong[0], map(str, JobState)))
-    return [job_pb2.JobState.Value(f"JOB_STATE_{word.upper()}") for word in words]
+    return words
 
 
 def _target(text: str) -> dict[str, Any]:

@@ -17,14 +17,14 @@ from nodeagent.wire.server import Call
 # These only look, and are audited only when they are refused.
 _GLANCES = frozenset(
     {"GetFleet", "CheckJob", "HasSnapshot", "GetJob", "WatchJob", "ListJobs", "ListNodes", "ListGpus", "ListVenvs"}
-    | {"ListCredentials", "ServerReflectionInfo"}
+    | {"WatchFleet", "GetUsage", "ListCredentials", "ServerReflectionInfo"}
     | {"GET /api/version", "GET /api/packages/gcs/{name}", "GET /api/jobs/", "GET /api/jobs/{id}"}
 )
 _UPLOADS = frozenset({"UploadSnapshot", "PUT /api/packages/gcs/{name}"})
 # Of these, those that name a job ask `Caller.require_own`.
 _DEEDS = _UPLOADS | {
     *("SubmitJob", "CancelJob", "UpdateJob", "ReadLogs", "ReadFiles", "GetRayCluster"),
-    *("PrefetchVenvs", "PruneVenvs", "RevokeCredentials"),
+    *("Exec", "Forward", "GetStacks", "PrefetchVenvs", "PruneVenvs", "RevokeCredentials"),
     *("POST /api/jobs/", "DELETE /api/jobs/{id}", "POST /api/jobs/{id}/stop"),
     *("GET /api/jobs/{id}/logs", "GET /api/jobs/{id}/logs/tail"),
 }

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator
 from dataclasses import replace
 
@@ -39,6 +40,7 @@ class ControlService(ControlServicer):
         async def listen() -> None:
             async for message in requests:
                 fleet.handle(NodeObserved(_observed(message, node)))
+                fleet.readings.record(fleet.core.nodes[node], time.time())
                 if fleet.unsaved and sent and sent.heartbeat:
                     link.send_desired()
 

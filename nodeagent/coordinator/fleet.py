@@ -7,6 +7,7 @@ import shutil
 import sqlite3
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import suppress
 
 from nodeagent.coordinator import events
 from nodeagent.coordinator.arrays import JobArray, member
@@ -15,6 +16,7 @@ from nodeagent.coordinator.job import Job
 from nodeagent.coordinator.links import Links
 from nodeagent.coordinator.node import Node
 from nodeagent.coordinator.orders import FleetSettings
+from nodeagent.coordinator.readings import Readings
 from nodeagent.coordinator.snapshots import Snapshots
 from nodeagent.coordinator.store import Store
 from nodeagent.errors import NodeagentError, NotFoundError, RefusedError
@@ -40,8 +42,9 @@ class Fleet:
         crash: Callable[[Exception], None],
     ) -> None:
         self.core = Core(secrets.token_hex(16), settings, store.nodes(), store.live_jobs())
-        for user, gpus, start, end in store.ended_attempts(since=time.time() - MEMORY):
-            self.core.scheduler.shares.charge(user, gpus, start, end, time.time())
+        for past in store.tenures(since=time.time() - MEMORY):
+            self.core.scheduler.shares.charge(past.user, past.gpus, past.started_at, past.ended_at, time.time())
+        self.readings = Readings()
         self.links = Links()
         self.snapshots = snapshots
         self.store = store
@@ -58,6 +61,12 @@ class Fleet:
     def stop(self) -> None:
         """From now on, nothing is decided."""
         self._stopped = True
+        with suppress(NodeagentError):
+            self.save_busy_time()
+
+    def save_busy_time(self) -> None:
+        self.store.add_busy(self.readings.busy)
+        self.readings.busy.clear()
 
     def handle(self, event: events.Event) -> None:
         if self._stopped:

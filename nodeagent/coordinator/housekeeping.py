@@ -8,6 +8,7 @@ import sqlite3
 from nodeagent.config import CoordinatorConfig
 from nodeagent.coordinator.admin import BACKUP_PREFIX
 from nodeagent.coordinator.fleet import Fleet
+from nodeagent.errors import NodeagentError
 
 log = logging.getLogger(__name__)
 
@@ -20,9 +21,10 @@ async def keep_house(fleet: Fleet, config: CoordinatorConfig) -> None:
     while True:
         specs = [*(job.spec for job in fleet.core.jobs.values()), *fleet.core.prefetches.specs]
         try:
+            fleet.save_busy_time()
             fleet.snapshots.evict(config.snapshot_budget, {spec.code.snapshot for spec in specs})
             while fleet.store.drop_log_ends(config.keep_log_ends):
                 await asyncio.sleep(0)
-        except (OSError, sqlite3.Error) as error:
-            log.warning("cannot clear old snapshots and logs away: %s", error)
+        except (OSError, sqlite3.Error, NodeagentError) as error:
+            log.warning("cannot keep house: %s", error)
         await asyncio.sleep(_INTERVAL)

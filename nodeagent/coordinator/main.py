@@ -17,6 +17,7 @@ from nodeagent.coordinator.fleet import Fleet
 from nodeagent.coordinator.housekeeping import keep_house
 from nodeagent.coordinator.keyring import Keyring
 from nodeagent.coordinator.orders import FleetSettings
+from nodeagent.coordinator.overview import Overviews
 from nodeagent.coordinator.service import CoordinatorService
 from nodeagent.coordinator.snapshots import Snapshots
 from nodeagent.coordinator.store import DATABASE, Store
@@ -51,6 +52,7 @@ async def run(config: CoordinatorConfig, state: StateDir, ready_fd: int | None, 
         keyring = Keyring(store, user_name(), state.secret("token"), pin_of(authority.certificate) if authority else "")
         audit = stack.enter_context(closing(AuditLog(state.path / "audit.log")))
         access = Access(keyring, audit, config.max_request_rate)
+        overviews = Overviews(fleet)
         enrolment = Enrolment(keyring, authority) if authority else None
 
         async def serve_grpc(service: str, register: Callable[[grpc.aio.Server], None], guard: Guard, at: str) -> str:
@@ -77,7 +79,7 @@ async def run(config: CoordinatorConfig, state: StateDir, ready_fd: int | None, 
         agents = await _listen(partial(serve_grpc, "Control", control, guard), config.agent_listen, last.agents)
         if enrolment:
             enrolment.port = int(agents.rpartition(":")[2])
-        service = CoordinatorService(fleet, keyring, enrolment, config.defaults, url or "")
+        service = CoordinatorService(fleet, keyring, enrolment, overviews, config.defaults, url or "")
         register = partial(add_CoordinatorServicer_to_server, service)
         users = await _listen(partial(serve_grpc, "Coordinator", register, access), config.listen, last.grpc)
         service.address = dialled_at(users, config.address)

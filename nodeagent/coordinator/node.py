@@ -56,6 +56,10 @@ class Node:
             return NodeState.DRAINING
         return NodeState.DEGRADED if self._ailment() else NodeState.READY
 
+    @property
+    def reason(self) -> str | None:
+        return self._excuse() or self.inventory.warning
+
     def observe(self, observed: Observed) -> None:
         self.observed, self.presence = observed, Presence.CONNECTED
         faults = {fault.id for fault in observed.inventory.faults}
@@ -91,7 +95,7 @@ class Node:
 
     def jobs_on(self, gpu: str | None) -> list[Job]:
         """Those that are still at work on the GPU with this UUID or, with none, anywhere on the node."""
-        found = {job.id: job for job, bundle in self._bundles() if gpu is None or gpu in bundle.gpu_uuids}
+        found = {job.id: job for job, bundle in self.bundles() if gpu is None or gpu in bundle.gpu_uuids}
         return [job for job in found.values() if job.attempt and not job.attempt.has_ended_on(self.name)]
 
     def uuid_of(self, gpu: str) -> str:
@@ -124,7 +128,7 @@ class Node:
         return NodeStatus(
             name=host.name,
             state=self.state,
-            reason=self._excuse() or host.warning,
+            reason=self.reason,
             address=host.address,
             gpus=len(host.gpus),
             free_gpus=sum(gpu.state is GpuState.FREE for gpu in self.gpus()),
@@ -137,7 +141,7 @@ class Node:
         )
 
     def gpus(self) -> list[GpuStatus]:
-        holders = {uuid: job.id for job, bundle in self._bundles() for uuid in bundle.gpu_uuids}
+        holders = {uuid: job.id for job, bundle in self.bundles() for uuid in bundle.gpu_uuids}
         others, quarantines = self._other_users(), self._quarantines()
         return [
             self._gpu(gpu, holders.get(gpu.uuid), quarantines.get(gpu.uuid), others.get(gpu.uuid))
@@ -187,5 +191,5 @@ class Node:
     def _drain(self, gpu: str | None) -> Drain | None:
         return next((drain for drain in self.record.drains if drain.gpu == gpu), None)
 
-    def _bundles(self) -> list[tuple[Job, Bundle]]:
+    def bundles(self) -> list[tuple[Job, Bundle]]:
         return [(job, bundle) for job in self.jobs.values() if job.attempt for bundle in job.attempt.nodes[self.name]]

@@ -13,9 +13,11 @@ from nodeagent.coordinator.credential_service import CredentialService
 from nodeagent.coordinator.enrolment import Enrolment
 from nodeagent.coordinator.events import UpdateRequested
 from nodeagent.coordinator.fleet import Fleet
+from nodeagent.coordinator.insight_service import InsightService
 from nodeagent.coordinator.job import Job
 from nodeagent.coordinator.keyring import Keyring
 from nodeagent.coordinator.node import Node
+from nodeagent.coordinator.overview import Overviews
 from nodeagent.coordinator.prefetching import prefetch_venvs
 from nodeagent.errors import RefusedError
 from nodeagent.model.net import join_address
@@ -30,12 +32,18 @@ from nodeagent.wire.v1 import job_pb2
 from nodeagent.wire.v1.coordinator_pb2_grpc import CoordinatorServicer
 
 
-class CoordinatorService(CredentialService, CoordinatorServicer):
+class CoordinatorService(CredentialService, InsightService, CoordinatorServicer):
     def __init__(
-        self, fleet: Fleet, keyring: Keyring, enrolment: Enrolment | None, defaults: Mapping[str, Any], url: str
+        self,
+        fleet: Fleet,
+        keyring: Keyring,
+        enrolment: Enrolment | None,
+        overviews: Overviews,
+        defaults: Mapping[str, Any],
+        url: str,
     ) -> None:
         super().__init__(fleet, keyring, enrolment)
-        self._defaults = defaults
+        self._overviews, self._defaults = overviews, defaults
         self._url = url  # Of the HTTP server. Empty in an embedded fleet, which has none.
 
     async def GetFleet(self, request: pb.GetFleetRequest, context: Context) -> pb.GetFleetResponse:

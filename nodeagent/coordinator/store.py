@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from nodeagent.coordinator.arrays import Member
 from nodeagent.coordinator.events import SaveLogEnds, Submitted
@@ -72,6 +73,14 @@ MIGRATIONS = [
         json_extract(attempt, '$.started_at'), json_extract(attempt, '$.ended_at')
     FROM every WHERE attempt IS NOT NULL
     """,
+    """
+    CREATE TABLE busy (
+        quarter     INTEGER,
+        user        TEXT,
+        gpu_seconds REAL NOT NULL,
+        PRIMARY KEY (quarter, user)
+    ) WITHOUT ROWID
+    """,
 ]
 _PAGE = 200
 
@@ -83,6 +92,17 @@ class Submission:
     id: str
     request_id: str  # Its job's.
     request: str = field(repr=False)  # The JSON that the client sent.
+
+
+class Tenure(NamedTuple):
+    """An attempt whose workers started."""
+
+    attempt_id: str
+    job_id: str
+    user: str
+    gpus: int
+    started_at: float
+    ended_at: float
 
 
 class Store:
@@ -167,9 +187,22 @@ class Store:
         ends = ((job_id, json.loads(end or '["queued", null, null, null]')) for job_id, end in rows)
         return [Member(job_id, JobState(state), *rest) for job_id, (state, *rest) in ends]
 
-    def ended_attempts(self, since: float) -> Iterator[tuple[str, int, float, float]]:
-        """The user, the GPUs, the start and the end of each."""
-        return self._db.execute("SELECT user, gpus, started_at, ended_at FROM attempts WHERE ended_at > ?", (since,))
+    def tenures(self, since: float) -> Iterator[Tenure]:
+        """Those that have ended after that, a page at a time."""
+        query = f"SELECT * FROM attempts WHERE (ended_at, id) > (?, ?) ORDER BY ended_at, id LIMIT {10 * _PAGE}"
+        last = since, ""
+        while page := [Tenure(*row) for row in self._db.execute(query, last)]:
+            last = page[-1].ended_at, page[-1].attempt_id
+            yield from page
+
+    def add_busy(self, milliseconds: Mapping[tuple[str, int], int]) -> None:
+        """GPU time, by user and quarter of an hour."""
+        statement = "INSERT INTO busy VALUES (?, ?, ?) ON CONFLICT (quarter, user)"
+        statement += " DO UPDATE SET gpu_seconds = gpu_seconds + excluded.gpu_seconds"
+        self._write(statement, [(quarter, user, time / 1000) for (user, quarter), time in milliseconds.items()])
+
+    def busy(self, from_quarter: int) -> Iterator[tuple[str, int, float]]:
+        return self._db.execute("SELECT user, quarter, gpu_seconds FROM busy WHERE quarter >= ?", (from_quarter,))
 
     def job_by_id(self, job_id: str) -> Job | None:
         return self._latest("id", job_id)
@@ -212,7 +245,7 @@ class Store:
         rows = [(each.id, digest, codec.dumps(each)) for digest, each in by_digest.items()]
         self._write("INSERT OR REPLACE INTO credentials VALUES (?, ?, ?)", rows)
 
-    def _write(self, statement: str, rows: Iterable[tuple[str, ...]]) -> None:
+    def _write(self, statement: str, rows: Iterable[tuple[object, ...]]) -> None:
         try:
             with self._db:
                 self._db.executemany(statement, rows)

@@ -44,6 +44,15 @@ class GpuReading:
 
 
 @dataclass(frozen=True)
+class GpuLoad:
+    """The part of a reading that the coordinator is sent."""
+
+    uuid: str
+    utilization: float | None = None
+    memory_used_bytes: int | None = None
+
+
+@dataclass(frozen=True)
 class GpuSample:
     """Every GPU of a host at one moment, or why they could not be read."""
 

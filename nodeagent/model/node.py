@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from nodeagent.model.attempt import Order, Report
-from nodeagent.model.gpu import Gpu, GpuFault, XidCount
+from nodeagent.model.gpu import Gpu, GpuFault, GpuLoad, XidCount
 from nodeagent.model.status import Finding
 from nodeagent.model.venv import VenvInfo
 
@@ -43,6 +43,7 @@ class Observed:
     version: int = 0  # Rises within a session.
     clock: float = 0.0  # Seconds since the node booted, just before this was sent. Leases are measured on it.
     agent: str = ""  # The same for as long as the agent's state folder lasts.
+    loads: tuple[GpuLoad, ...] = ()  # The latest. They are sent every few seconds while any GPU is in use.
 
 
 @dataclass(frozen=True)

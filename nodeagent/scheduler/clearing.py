@@ -64,5 +64,5 @@ class Clearing:
 
 def least_gpus(demand: Demand, host: Host) -> int:
     """Of any bundle of the demand's on the node."""
-    sizes = [shape.gpus for _, shape, _ in demand.own if shape.gpus is not None]
-    return min(sizes or [len(uuids) for _, uuids in host.models.values()] or [1])
+    whole = min((len(uuids) for _, uuids in host.models.values()), default=1)
+    return min(whole if shape.gpus is None else shape.gpus for _, shape, _ in demand.own)

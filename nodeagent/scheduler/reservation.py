@@ -7,9 +7,10 @@ from itertools import chain, takewhile
 from nodeagent.model.gpu import Gpu
 from nodeagent.scheduler.clearing import Clearing
 from nodeagent.scheduler.floor import Floor, Outlook, Reservation
-from nodeagent.scheduler.placement import Taste, place
+from nodeagent.scheduler.placement import Bundles, Taste, place
 from nodeagent.scheduler.preemption import may_preempt
 from nodeagent.scheduler.request import Holding, Request
+from nodeagent.scheduler.view import View
 
 MAX_BORROWERS_GRACE = 600.0  # Seconds. Where the jobs in the way end early, this is what a loan can cost.
 
@@ -41,6 +42,16 @@ def latest_start(floor: Floor, reservation: Reservation, now: float) -> float | 
     return max([room_at, *(gone_by(each) for each in awaited if may_preempt(floor, reservation.request, each))])
 
 
+def as_planned(reservation: Reservation, view: View) -> Bundles | None:
+    """Its own bundles, if they are all free. Several groups that are placed afresh may not find that arrangement."""
+    for node, need in reservation.needs.items():
+        if (free := view.free(node)) is None or not need.gpus <= free.gpus or min(free.minus(need)[1:]) < 0:
+            return None
+    indexes = {gpu.uuid: gpu.index for node in reservation.needs for gpu in view.hosts[node].gpus}
+    unmoved = all(bundle.gpus == tuple(map(indexes.get, bundle.gpu_uuids)) for bundle in reservation.bundles)
+    return reservation.bundles if unmoved else None
+
+
 def lends_to(floor: Floor, reservation: Reservation, request: Request, now: float) -> bool:
     """Whether the job may use the reserved bundles until they are needed."""
     if not request.preemptible or request.grace > MAX_BORROWERS_GRACE or not floor.away.isdisjoint(reservation.needs):
@@ -66,7 +77,7 @@ def _plan(floor: Floor, request: Request, last: Reservation | None = None) -> Re
 
     def busy_ones(pool: Sequence[Gpu], count: int) -> Sequence[Gpu]:
         """Those that are free now stay at work if they can."""
-        return sorted(pool, key=lambda gpu: gpu.uuid not in floor.busy)[:count]
+        return sorted(sorted(pool, key=lambda gpu: gpu.uuid not in floor.busy)[:count], key=lambda gpu: gpu.index)
 
     if not (bundles := place(demand, clearing.view, Taste(request.avoid, choose=busy_ones))):
         return None

@@ -158,7 +158,8 @@ class Scheduler(State):
                 (free := floor.idle.free(node)) and need.gpus <= free.gpus for node, need in claim.needs.items()
             )
             floor.give_up(request.id)
-            if bundles := place(request.demand, floor.view(UNRESERVED), self._taste(request)):
+            room = floor.view(UNRESERVED)
+            if bundles := place(request.demand, room, self._taste(request)) or reservation.as_planned(claim, room):
                 yield from self._carry_out(Start(request.id, bundles), now)
             elif sound and all(map(floor.in_touch, victims)) and self._still_holds(claim, victims):
                 floor.claim(claim)

@@ -70,6 +70,9 @@ class State:
         """How the job could start now, or else by preempting others. One that `leads` need not mind the reservation."""
         floor, reserved = self.floor, self.floor.reservation
         if not fits(request.demand, floor.view(ANYWHERE)):
+            ours = reserved if floor.is_reserved_for(request.id) else None
+            if ours and (bundles := reservation.as_planned(ours, floor.view(ANYWHERE))):
+                return Start(request.id, bundles)
             return claim_for(floor, request, self._taste(request), reserved_too=leads)
         taste = self._taste(request)
         if not floor.is_reserved_for(request.id) and (bundles := place(request.demand, floor.view(UNRESERVED), taste)):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from nodeagent.scheduler.floor import Floor, Outlook
 from nodeagent.scheduler.placement import fits
-from nodeagent.scheduler.scheduler import ANYWHERE, UNRESERVED, Start
+from nodeagent.scheduler.state import ANYWHERE, UNRESERVED, Start
 from tests.scheduler.harness import Cluster
 
 
@@ -44,10 +44,12 @@ class Audited(Cluster):
         fresh = self._fresh_floor()
         self._check_bookings()
         self._check_views(fresh)
-        self._check_reservation([*self.started[started:], *self.floor.claims.keys() - claims])
-        self._check_claims()
+        if not self.floor.away:  # Plans wait for such a node, however long it takes.
+            self._check_reservation([*self.started[started:], *self.floor.claims.keys() - claims])
+            self._check_claims()
         for job in self.queued:
-            if not self.is_limited(job):
+            preempting = job in self.floor.claims and self.floor.claims[job].preempts
+            if not (preempting or self.is_limited(job)):
                 assert not fits(self.requests[job].demand, fresh.view(UNRESERVED)), f"{job} waits beside free room"
             assert self.why(job).reason.text
 
@@ -96,7 +98,7 @@ class Audited(Cluster):
             assert _contents(kept, bundles) == _contents(built, bundles), "a view is stale"
 
     def _check_reservation(self, winners):
-        if (promise := self._promise) and promise.job in self.queued:
+        if (promise := self._promise) and promise.job in (*self.queued, *self.running):
             successor = [self.floor.reservation.request.id] if self.floor.reservation else []
             if any(self._may_pass(job, promise.job) for job in winners + successor):
                 promise = None
@@ -115,9 +117,12 @@ class Audited(Cluster):
 
     def _check_promise(self, promise):
         job = promise.job
-        assert self.floor.is_reserved_for(job) or job in self.floor.claims, f"{job} lost its reservation"
-        assert self.now <= promise.latest_start, f"{job} was delayed past its latest start"
-        if self.now > promise.last_limit and job not in self.floor.claims:
+        start = self.why(job).latest_start if job in self.floor.claims else None
+        assert (start or self.now) <= promise.latest_start, f"{job} was delayed past its latest start"
+        if job in self.running or job in self.floor.claims:
+            return
+        assert self.floor.is_reserved_for(job), f"{job} lost its reservation"
+        if self.now > promise.last_limit:
             stays = any(run is each for run in self.running.values() for each in promise.in_the_way)
             assert stays, f"{job} was delayed by a job that came later"
 

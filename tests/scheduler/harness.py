@@ -10,7 +10,8 @@ from nodeagent.model.spec import Code, GroupSpec, JobSpec
 from nodeagent.scheduler.explain import Explainer
 from nodeagent.scheduler.hosts import Host
 from nodeagent.scheduler.request import Demand, Request
-from nodeagent.scheduler.scheduler import Pause, Preempt, Scheduler, Start
+from nodeagent.scheduler.scheduler import Pause, Preempt, Scheduler
+from nodeagent.scheduler.state import Start
 
 GIB = 1 << 30
 HOUR, DAY = 3600, 86_400
@@ -94,11 +95,11 @@ class Cluster:
         self.floor.set_host(node, replace(self.floor.hosts[node], **changes))
         self.settle()
 
-    def disconnect(self, node):
-        self.change(node, excuse="its agent is not connected", reachable=False)
+    def disconnect(self, node, briefly=False):
+        self.change(node, excuse="its agent is not connected", reachable=False, away=briefly)
 
     def connect(self, node):
-        self.change(node, excuse=None, reachable=True)
+        self.change(node, excuse=None, reachable=True, away=False)
 
     def advance(self, seconds):
         until = self.now + seconds

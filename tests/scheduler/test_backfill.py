@@ -1,6 +1,6 @@
 import pytest
 
-from tests.scheduler.harness import HOUR, Cluster, busy, host
+from tests.scheduler.harness import HOUR, Cluster, busy, group, host
 
 
 @pytest.fixture
@@ -123,3 +123,11 @@ def test_reservation_moves_off_a_node_that_goes_away():
     assert not cluster.submit("small")
     cluster.end("on-b")
     assert cluster.nodes("big") == {"b"}
+
+
+def test_whole_node_group_is_reserved_a_node_that_is_too_small_for_the_other_group():
+    cluster = Cluster(host("a", 2), host("b", 4))
+    for node in "ab":
+        cluster.submit(f"on-{node}", gpus=2, on_node=node)
+    cluster.submit("big", group("train", gpus=3), group("serve", nodes=1))
+    assert not cluster.submit("small", gpus=2)

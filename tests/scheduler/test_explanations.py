@@ -49,12 +49,12 @@ def test_arrays_limit_is_named():
 
 
 def test_foreign_process_is_named_with_its_gpu():
-    cluster = Cluster(host("a", out={"a/3": "used by bob's process 4242"}))
+    cluster = Cluster(host("a", out={"a/3": "taken (used by bob's process 4242)"}))
     cluster.submit("whole", gpus=8)
     cluster.submit("first", gpus=4)
     cluster.submit("half", gpus=4)
-    says(cluster, "whole", "nodes_not_ready", "GPU a:3: used by bob's process 4242")
-    says(cluster, "half", "no_gpus", "3 of 8 GPUs free", "GPU a:3: used by bob's process 4242")
+    says(cluster, "whole", "nodes_not_ready", "GPU a:3 is taken (used by bob's process 4242)")
+    says(cluster, "half", "no_gpus", "3 of 8 GPUs free", "GPU a:3 is taken (used by bob's process 4242)")
 
 
 def test_node_that_takes_no_work_is_named_with_why():

@@ -26,6 +26,10 @@ def job(name, user, state, attempt=None, past=()):
     return name, name, name, state not in ("queued", "running"), text, "{}"
 
 
+def tenures(store, since):
+    return sorted((each.user, each.gpus, each.started_at, each.ended_at) for each in store.tenures(since))
+
+
 def test_format_3_gains_the_attempts_that_ran_and_ended(tmp_path):
     jobs = [
         job("retried", "ann", "succeeded", attempt("r2", 4, 30.0, 40.0), [attempt("r1", 2, 10.0, 20.0)]),
@@ -40,9 +44,9 @@ def test_format_3_gains_the_attempts_that_ran_and_ended(tmp_path):
 
     expected = [("ann", 4, 10, 20), ("ann", 8, 30, 40), ("bob", 0, 80, 90), ("bob", 2, 50, 60)]
     with closing(Store(path)) as store:
-        assert sorted(store.ended_attempts(since=0)) == expected
+        assert tenures(store, since=0) == expected
         assert [each.id for each in store.all_jobs()] == [row[0] for row in jobs]
         live = store.job_by_id("live")
         live.attempt.ended_at = 99.0
         store.save((), [Submitted(live)])
-        assert sorted(store.ended_attempts(since=40)) == [*expected[2:], ("bob", 2, 70, 99)]
+        assert tenures(store, since=40) == [*expected[2:], ("bob", 2, 70, 99)]

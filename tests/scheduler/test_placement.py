@@ -71,7 +71,7 @@ def test_gpu_that_is_out_is_passed_over():
         ({"on_node": "old-*,tiny"}, {"old-1", "old-2", "tiny"}),
         ({"on_node": "old-*", "exclude_node": "old-1"}, {"old-2"}),
     ],
-    ids=str,
+    ids=lambda each: None if isinstance(each, set) else str(each),
 )
 def test_filters_leave_just_the_nodes_that_suit(flags, nodes):
     cluster = Cluster(

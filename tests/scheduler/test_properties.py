@@ -10,10 +10,13 @@ from nodeagent.model.spec import Shape
 from nodeagent.scheduler.placement import fits
 from nodeagent.scheduler.request import Demand
 from tests.scheduler.audited import Audited
-from tests.scheduler.harness import GIB, host
+from tests.scheduler.harness import DAY, GIB, host
 
 EXAMPLES = int(os.environ.get("SCHEDULER_EXAMPLES", "450"))
-FEATURES = ("limits", "users", "priorities", "preemptible", "quotas", "arrays", "cpus", "models", "groups", "faults")
+FEATURES = (
+    *("limits", "users", "priorities", "preemptible", "quotas", "arrays"),
+    *("cpus", "models", "groups", "faults", "absences", "days"),
+)
 
 
 class Story:
@@ -33,7 +36,9 @@ class Story:
         events += [self.set_priority] * ("priorities" in self.features) + [self.fault] * ("faults" in self.features)
         for _ in range(length):
             self.random.choice(events)()
-        (cluster := self.cluster).drain()
+        for node in sorted((cluster := self.cluster).floor.away):
+            self.random.choice([cluster.connect, cluster.disconnect])(node)
+        cluster.drain()
         for request in map(cluster.requests.get, cluster.queued):
             assert not fits(request.demand, cluster.floor.idle), f"{request.id} never started"
 
@@ -70,7 +75,7 @@ class Story:
             self.cluster.end(self.random.choice(list(self.cluster.running)))
 
     def wait(self):
-        self.cluster.advance(self.random.choice([1, 7, 40, 300]))
+        self.cluster.advance(self.random.choice([1, 7, 40, self.vary("days", 300, 3 * DAY)]))
 
     def cancel(self):
         if self.cluster.queued:
@@ -85,7 +90,7 @@ class Story:
         if node.excuse:
             self.cluster.connect(node.name)
         elif self.random.choice([False, True]):
-            self.cluster.disconnect(node.name)
+            self.cluster.disconnect(node.name, briefly=self.vary("absences", False, True, True))
         else:
             self.cluster.change(node.name, out={} if node.out else {self.random.choice(node.gpus).uuid: "quarantined"})
 

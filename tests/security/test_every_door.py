@@ -27,7 +27,7 @@ REFLECTION = "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"
 FOR_MEMBERS = {
     *("GetFleet", "CheckJob", "HasSnapshot", "UploadSnapshot", "SubmitJob", "GetJob", "WatchJob", "ListJobs"),
     *("ListNodes", "ListGpus", "ListVenvs", "PruneVenvs", "PrefetchVenvs", "ListCredentials", "RevokeCredentials"),
-    *("GET /api/version", "GET /api/jobs/", "POST /api/jobs/"),
+    *("WatchFleet", "GetUsage", "GET /api/version", "GET /api/jobs/", "POST /api/jobs/"),
     *("GET /api/packages/gcs/{name}", "PUT /api/packages/gcs/{name}"),
 }
 OPEN = {"GET /metrics"}

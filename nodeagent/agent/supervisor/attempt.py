@@ -9,7 +9,7 @@ from pathlib import Path
 
 from nodeagent.agent.assignment import KILLED, Assignment
 from nodeagent.agent.leases import Leases
-from nodeagent.agent.supervisor import affinity, ending, endpoints, family, prepare, ray_node, variables
+from nodeagent.agent.supervisor import affinity, ending, endpoints, family, prepare, provision, ray_node, variables
 from nodeagent.agent.supervisor.confinement import Confinement
 from nodeagent.agent.supervisor.limits import Lease, Silence, TimeLimit
 from nodeagent.agent.supervisor.logs import Log
@@ -127,7 +127,7 @@ class Supervisor:
         log = self._log(workspace.log(SETUP_LOG), reporter.on_output)
         if warning := self._assignment.node.warning:
             log.write(f"warning: {warning}\n".encode())
-        ours, awaited = prepare.unlocked(self._launch)
+        ours, awaited = provision.unlocked(self._launch)
         if ours and not awaited <= by_group(self._order.resolution).keys():
             self._run_preparer(log)  # It only resolves: the node that we wait for may be waiting for us.
         self._until(lambda: awaited <= by_group(self._order.resolution).keys())

@@ -6,21 +6,19 @@ import shutil
 import stat
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 
-from nodeagent.agent.assignment import OWNER_VARIABLE, Assignment, Places
-from nodeagent.agent.supervisor import code, ray_node, setup, stacks, variables
+from nodeagent.agent.assignment import Assignment, Places
+from nodeagent.agent.supervisor import code, provision, ray_node, setup, stacks, variables
 from nodeagent.agent.supervisor.confinement import Confinement
 from nodeagent.agent.supervisor.reactor import Reactor
 from nodeagent.errors import NodeagentError, RefusedError
 from nodeagent.home import user_name
 from nodeagent.model import codec
-from nodeagent.model.attempt import Launch
 from nodeagent.model.resolution import as_text, by_group
 from nodeagent.model.status import Failure
 from nodeagent.statedir import write_atomically
-from nodeagent.venvs.cache import Venv, VenvCache
+from nodeagent.venvs.cache import Venv
 
 LISTING_FILE = "listing.json"
 _EXIT_REFUSED = 2
@@ -41,18 +39,6 @@ class Update:
     resolution: str | None = None
     prepared: Prepared | None = None
     failure: Failure | None = None
-
-
-def unlocked(launch: Launch) -> tuple[set[int], set[int]]:
-    """The groups whose dependencies this node resolves, and those whose resolutions it waits for."""
-    groups = {_owner(launch, group) for group in launch.groups if not launch.spec.groups[group].venv.locked}
-    ours = set(filter(launch.leads, groups))
-    return ours, set() if launch.is_prefetch else groups - ours
-
-
-def _owner(launch: Launch, group: int) -> int:
-    """Groups with equal venvs share that of the first of them."""
-    return launch.spec.venvs.index(launch.spec.groups[group].venv)
 
 
 def fork(
@@ -111,14 +97,17 @@ class _Preparer:
             code.unpack(snapshot_fd, assignment.code)
         elif not assignment.workdir.is_dir():
             raise RefusedError(f"there is no folder {assignment.workdir}", hint="without --in-place, to ship the code")
-        resolutions, (ours, awaited) = by_group(resolution), unlocked(assignment.launch)
+        resolutions, (ours, awaited) = by_group(resolution), provision.unlocked(assignment.launch)
         if not assignment.launch.is_prefetch and not assignment.workspace.places.exists():
             self._lay_out_folders()
         self._failure_code = "build_failed"
-        resolutions |= self._resolve(ours, resolutions)
+        source = provision.Provision(assignment, self._progress)
+        for group in sorted(ours):
+            resolutions[group] = resolutions.get(group) or source.resolve(group)
+            self._tell(Update(resolution=as_text({each: resolutions[each] for each in ours & resolutions.keys()})))
         if not awaited <= resolutions.keys():
             return Prepared((), venv_built=False)
-        venvs = self._provide_venvs(resolutions)
+        venvs = source.provide(resolutions)
         built = any(venv.built for venv in venvs.values())
         if assignment.launch.is_prefetch:
             return Prepared((), built)
@@ -142,34 +131,6 @@ class _Preparer:
             raise RefusedError("`ray job submit` needs the dashboard, which this Ray lacks", "depend on 'ray[default]'")
         self._share_build_settings()
         return Prepared(tuple(envs), built, ray)
-
-    @cached_property
-    def _cache(self) -> VenvCache:
-        node = self._assignment.node
-        settings = {**node.build_settings, OWNER_VARIABLE: self._assignment.attempt_id}  # Builds can be orphaned too.
-        return VenvCache(node.venv_cache, Path(node.uv_cache), settings, self._progress)
-
-    def _resolve(self, groups: set[int], known: Mapping[int, str]) -> dict[int, str]:
-        folder, secrets, found = self._assignment.code, self._assignment.launch.secrets, {}
-        for group in sorted(groups):
-            found[group] = known.get(group) or self._cache.resolve(self._spec.groups[group].venv, folder, secrets)
-            self._tell(Update(resolution=as_text(found)))
-        return found
-
-    def _provide_venvs(self, resolutions: Mapping[int, str]) -> dict[int, Venv]:
-        """By group. Those of a Ray job's worker groups are only built: they will find them in the cache."""
-        cache, launch = self._cache, self._assignment.launch
-        folder, scratch, made = self._assignment.code, self._assignment.workspace.scratch, {}
-        for owner in sorted({_owner(launch, group) for group in launch.groups}):
-            spec, thin = self._spec.groups[owner].venv, scratch / (f"venv-{owner}" if owner else "venv")
-            made[owner] = cache.provide(spec, folder, resolutions.get(owner), launch.secrets, thin)
-        for number, other in enumerate(self._spec.group_venvs):
-            theirs = cache.provide(other, folder, None, launch.secrets, scratch / f"group-venv-{number}")
-            if self._spec.ray and not self._spec.setup:  # A set-up script may choose another Ray for the cluster.
-                ours, found = (ray_node.inspect(str(each.python), each.env).versions for each in (made[0], theirs))
-                if found != ours:
-                    raise RefusedError(f"a worker group's venv ({other}) has {found}, and the job's has {ours}")
-        return {group: made[_owner(launch, group)] for group in launch.groups}
 
     def _variables(self, venvs: Mapping[int, Venv]) -> list[dict[str, str]]:
         """For each group here. The set-up script is sourced in the first one's venv."""

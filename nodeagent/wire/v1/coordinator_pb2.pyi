@@ -881,6 +881,204 @@ class GpuStatus(_message.Message):
 Global___GpuStatus: _TypeAlias = GpuStatus  # noqa: Y015
 
 @_typing.final
+class NodeRow(_message.Message):
+    """The repeated fields have an entry for each GPU."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    SIMULATED_FIELD_NUMBER: _builtins.int
+    INDEXES_FIELD_NUMBER: _builtins.int
+    STATES_FIELD_NUMBER: _builtins.int
+    HOLDERS_FIELD_NUMBER: _builtins.int
+    UTILIZATION_FIELD_NUMBER: _builtins.int
+    MEMORY_FIELD_NUMBER: _builtins.int
+    IDLE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    state: Global___NodeState.ValueType
+    reason: _builtins.str
+    model: _builtins.str
+    simulated: _builtins.bool
+    @_builtins.property
+    def indexes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def states(self) -> _containers.RepeatedScalarFieldContainer[Global___GpuState.ValueType]: ...
+    @_builtins.property
+    def holders(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """A job's id, or else why the GPU is not free, or ""."""
+
+    @_builtins.property
+    def utilization(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """In percent, like the next, or -1 where that is unknown."""
+
+    @_builtins.property
+    def memory(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def idle(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bool]:
+        """A running job holds it, and has left it unused for a while."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        state: Global___NodeState.ValueType = ...,
+        reason: _builtins.str | None = ...,
+        model: _builtins.str = ...,
+        simulated: _builtins.bool = ...,
+        indexes: _abc.Iterable[_builtins.int] | None = ...,
+        states: _abc.Iterable[Global___GpuState.ValueType] | None = ...,
+        holders: _abc.Iterable[_builtins.str] | None = ...,
+        utilization: _abc.Iterable[_builtins.int] | None = ...,
+        memory: _abc.Iterable[_builtins.int] | None = ...,
+        idle: _abc.Iterable[_builtins.bool] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_reason", b"_reason", "reason", b"reason"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reason", b"_reason", "holders", b"holders", "idle", b"idle", "indexes", b"indexes", "memory", b"memory", "model", b"model", "name", b"name", "reason", b"reason", "simulated", b"simulated", "state", b"state", "states", b"states", "utilization", b"utilization"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__reason: _TypeAlias = _typing.Literal["reason"]  # noqa: Y015
+    _WhichOneofArgType__reason: _TypeAlias = _typing.Literal["_reason", b"_reason"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__reason) -> _WhichOneofReturnType__reason | None: ...
+
+Global___NodeRow: _TypeAlias = NodeRow  # noqa: Y015
+
+@_typing.final
+class Holder(_message.Message):
+    """A job that has bundles."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    GPUS_FIELD_NUMBER: _builtins.int
+    STARTED_AT_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    name: _builtins.str
+    user: _builtins.str
+    state: _builtins.str
+    gpus: _builtins.int
+    started_at: _builtins.float
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        name: _builtins.str = ...,
+        user: _builtins.str = ...,
+        state: _builtins.str = ...,
+        gpus: _builtins.int = ...,
+        started_at: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_started_at", b"_started_at", "started_at", b"started_at"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_started_at", b"_started_at", "gpus", b"gpus", "id", b"id", "name", b"name", "started_at", b"started_at", "state", b"state", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__started_at: _TypeAlias = _typing.Literal["started_at"]  # noqa: Y015
+    _WhichOneofArgType__started_at: _TypeAlias = _typing.Literal["_started_at", b"_started_at"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__started_at) -> _WhichOneofReturnType__started_at | None: ...
+
+Global___Holder: _TypeAlias = Holder  # noqa: Y015
+
+@_typing.final
+class Overview(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIME_FIELD_NUMBER: _builtins.int
+    NODES_FIELD_NUMBER: _builtins.int
+    HOLDERS_FIELD_NUMBER: _builtins.int
+    QUEUE_FIELD_NUMBER: _builtins.int
+    QUEUED_FIELD_NUMBER: _builtins.int
+    time: _builtins.float
+    queued: _builtins.int
+    @_builtins.property
+    def nodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___NodeRow]: ...
+    @_builtins.property
+    def holders(self) -> _containers.RepeatedCompositeFieldContainer[Global___Holder]: ...
+    @_builtins.property
+    def queue(self) -> _containers.RepeatedCompositeFieldContainer[_job_pb2.JobStatus]:
+        """The front of the queue, in order, and its length."""
+
+    def __init__(
+        self,
+        *,
+        time: _builtins.float = ...,
+        nodes: _abc.Iterable[Global___NodeRow] | None = ...,
+        holders: _abc.Iterable[Global___Holder] | None = ...,
+        queue: _abc.Iterable[_job_pb2.JobStatus] | None = ...,
+        queued: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["holders", b"holders", "nodes", b"nodes", "queue", b"queue", "queued", b"queued", "time", b"time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Overview: _TypeAlias = Overview  # noqa: Y015
+
+@_typing.final
+class GetUsageRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BOUNDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def bounds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """Ascending. Each period runs from one to the next."""
+
+    def __init__(
+        self,
+        *,
+        bounds: _abc.Iterable[_builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bounds", b"bounds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetUsageRequest: _TypeAlias = GetUsageRequest  # noqa: Y015
+
+@_typing.final
+class Usage(_message.Message):
+    """One user's GPU time in one period."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USER_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    ALLOCATED_HOURS_FIELD_NUMBER: _builtins.int
+    BUSY_HOURS_FIELD_NUMBER: _builtins.int
+    JOBS_FIELD_NUMBER: _builtins.int
+    user: _builtins.str
+    start: _builtins.float
+    end: _builtins.float
+    allocated_hours: _builtins.float
+    busy_hours: _builtins.float
+    """Weighted by utilisation."""
+    jobs: _builtins.int
+    def __init__(
+        self,
+        *,
+        user: _builtins.str = ...,
+        start: _builtins.float = ...,
+        end: _builtins.float = ...,
+        allocated_hours: _builtins.float = ...,
+        busy_hours: _builtins.float = ...,
+        jobs: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocated_hours", b"allocated_hours", "busy_hours", b"busy_hours", "end", b"end", "jobs", b"jobs", "start", b"start", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Usage: _TypeAlias = Usage  # noqa: Y015
+
+@_typing.final
 class VenvStatus(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

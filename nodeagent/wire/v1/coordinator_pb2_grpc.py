@@ -165,6 +165,16 @@ class CoordinatorStub:
                 request_serializer=nodeagent_dot_v1_dot_coordinator__pb2.JoinNodeRequest.SerializeToString,
                 response_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.JoinNodeResponse.FromString,
                 _registered_method=True)
+        self.WatchFleet = channel.unary_stream(
+                '/nodeagent.v1.Coordinator/WatchFleet',
+                request_serializer=nodeagent_dot_v1_dot_coordinator__pb2.ListRequest.SerializeToString,
+                response_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.Overview.FromString,
+                _registered_method=True)
+        self.GetUsage = channel.unary_stream(
+                '/nodeagent.v1.Coordinator/GetUsage',
+                request_serializer=nodeagent_dot_v1_dot_coordinator__pb2.GetUsageRequest.SerializeToString,
+                response_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.Usage.FromString,
+                _registered_method=True)
         self.GetRayCluster = channel.unary_unary(
                 '/nodeagent.v1.Coordinator/GetRayCluster',
                 request_serializer=nodeagent_dot_v1_dot_coordinator__pb2.JobRequest.SerializeToString,
@@ -351,6 +361,20 @@ class CoordinatorServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def WatchFleet(self, request, context):
+        """The fleet now, and again every second or two while it changes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetUsage(self, request, context):
+        """By period, and then by user. Those who held no GPU in a period are left out of it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetRayCluster(self, request, context):
         """How to reach a running Ray job's cluster.
         """
@@ -490,6 +514,16 @@ def add_CoordinatorServicer_to_server(servicer, server):
                     servicer.JoinNode,
                     request_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.JoinNodeRequest.FromString,
                     response_serializer=nodeagent_dot_v1_dot_coordinator__pb2.JoinNodeResponse.SerializeToString,
+            ),
+            'WatchFleet': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchFleet,
+                    request_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.ListRequest.FromString,
+                    response_serializer=nodeagent_dot_v1_dot_coordinator__pb2.Overview.SerializeToString,
+            ),
+            'GetUsage': grpc.unary_stream_rpc_method_handler(
+                    servicer.GetUsage,
+                    request_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.GetUsageRequest.FromString,
+                    response_serializer=nodeagent_dot_v1_dot_coordinator__pb2.Usage.SerializeToString,
             ),
             'GetRayCluster': grpc.unary_unary_rpc_method_handler(
                     servicer.GetRayCluster,
@@ -1199,6 +1233,60 @@ class Coordinator:
             '/nodeagent.v1.Coordinator/JoinNode',
             nodeagent_dot_v1_dot_coordinator__pb2.JoinNodeRequest.SerializeToString,
             nodeagent_dot_v1_dot_coordinator__pb2.JoinNodeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchFleet(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/nodeagent.v1.Coordinator/WatchFleet',
+            nodeagent_dot_v1_dot_coordinator__pb2.ListRequest.SerializeToString,
+            nodeagent_dot_v1_dot_coordinator__pb2.Overview.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetUsage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/nodeagent.v1.Coordinator/GetUsage',
+            nodeagent_dot_v1_dot_coordinator__pb2.GetUsageRequest.SerializeToString,
+            nodeagent_dot_v1_dot_coordinator__pb2.Usage.FromString,
             options,
             channel_credentials,
             insecure,

@@ -84,6 +84,10 @@ class CoordinatorStub:
     """Takes effect at once. It gives those that it revoked."""
     JoinNode: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.JoinNodeRequest, _coordinator_pb2.JoinNodeResponse]
     """With a join token. Safe to repeat with the same key."""
+    WatchFleet: _grpc.UnaryStreamMultiCallable[_coordinator_pb2.ListRequest, _coordinator_pb2.Overview]
+    """The fleet now, and again every second or two while it changes."""
+    GetUsage: _grpc.UnaryStreamMultiCallable[_coordinator_pb2.GetUsageRequest, _coordinator_pb2.Usage]
+    """By period, and then by user. Those who held no GPU in a period are left out of it."""
     GetRayCluster: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.JobRequest, _coordinator_pb2.GetRayClusterResponse]
     """How to reach a running Ray job's cluster."""
 
@@ -136,6 +140,10 @@ class CoordinatorAsyncStub(CoordinatorStub):
     """Takes effect at once. It gives those that it revoked."""
     JoinNode: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.JoinNodeRequest, _coordinator_pb2.JoinNodeResponse]  # type: ignore[assignment]
     """With a join token. Safe to repeat with the same key."""
+    WatchFleet: _aio.UnaryStreamMultiCallable[_coordinator_pb2.ListRequest, _coordinator_pb2.Overview]  # type: ignore[assignment]
+    """The fleet now, and again every second or two while it changes."""
+    GetUsage: _aio.UnaryStreamMultiCallable[_coordinator_pb2.GetUsageRequest, _coordinator_pb2.Usage]  # type: ignore[assignment]
+    """By period, and then by user. Those who held no GPU in a period are left out of it."""
     GetRayCluster: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.JobRequest, _coordinator_pb2.GetRayClusterResponse]  # type: ignore[assignment]
     """How to reach a running Ray job's cluster."""
 
@@ -341,6 +349,22 @@ class CoordinatorServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_coordinator_pb2.JoinNodeResponse, _abc.Awaitable[_coordinator_pb2.JoinNodeResponse]]:
         """With a join token. Safe to repeat with the same key."""
+
+    @_abc_1.abstractmethod
+    def WatchFleet(
+        self,
+        request: _coordinator_pb2.ListRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_coordinator_pb2.Overview], _abc.AsyncIterator[_coordinator_pb2.Overview]]:
+        """The fleet now, and again every second or two while it changes."""
+
+    @_abc_1.abstractmethod
+    def GetUsage(
+        self,
+        request: _coordinator_pb2.GetUsageRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_coordinator_pb2.Usage], _abc.AsyncIterator[_coordinator_pb2.Usage]]:
+        """By period, and then by user. Those who held no GPU in a period are left out of it."""
 
     @_abc_1.abstractmethod
     def GetRayCluster(

@@ -1,0 +1,35 @@
+import os
+import sys
+
+import pytest
+
+from tests.backends.dgx_world import world as make_world
+from tests.support import packages, seal
+
+# `ray start`, as far as the pods can tell: it says how it was called, and leaves processes with Ray's names.
+FAKE_RAY = """
+    import os, shutil, subprocess, sys, tempfile
+
+    def main():
+        print(*sys.argv)
+        for name in ["raylet", "gcs_server"][: 1 + ("--head" in sys.argv)]:
+            os.symlink(shutil.which("sleep"), path := f"{tempfile.mkdtemp()}/{name}")
+            subprocess.Popen([path, "inf"])
+"""
+
+
+@pytest.fixture
+def world(tmp_path):
+    if not seal.is_sealed():
+        pytest.skip("the stand-in's pods need namespaces")
+    image = packages.write(tmp_path / "image", {"ray/__init__.py": "", "ray/scripts/scripts.py": FAKE_RAY})
+    for name in ("python", "python3"):
+        (image / name).symlink_to(os.path.realpath(sys.executable))  # Outside any venv: the standard library alone.
+    with make_world(tmp_path / "world", image / "python") as world:
+        world.tenant.image.env["PYTHONPATH"] = str(image)
+        yield world
+
+
+@pytest.fixture
+def tenant(world):
+    return world.tenant

@@ -1,0 +1,160 @@
+"""A real Kubernetes control plane on loopback: etcd, API server, scheduler, garbage collector and Job controller."""
+
+import gzip
+import json
+import os
+import secrets
+import socket
+import subprocess
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import pytest
+import urllib3
+import yaml
+
+from tests.support import kubernetes
+from tests.support.waiting import until
+
+NAMESPACE = "team"
+GROUPS = {
+    **dict.fromkeys(["rayjobs", "rayclusters"], "/apis/ray.io/v1"),
+    **dict.fromkeys(["roles", "rolebindings"], "/apis/rbac.authorization.k8s.io/v1"),
+    "jobs": "/apis/batch/v1",
+}
+DEFINITIONS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class ApiError(Exception):
+    pass
+
+
+class ControlPlane:
+    """Calling it makes a request as the administrator. A path without a leading / is in the namespace."""
+
+    def __init__(self, folder):
+        self.folder, self.port = folder, free_port()
+        self.certificate, self.key = folder / "tls.crt", folder / "tls.key"
+        self.tokens = {user: secrets.token_hex(16) for user in ("admin", "user", "stranger")}
+        self.http = urllib3.PoolManager(ca_certs=str(self.certificate), retries=False, maxsize=16)
+
+    def __call__(self, method, path, body=None):
+        reply = self.open(method, path, body)
+        if reply.status >= 300:
+            raise ApiError(reply.status, reply.data.decode())
+        return reply.json()
+
+    def open(self, method, path, body=None, **query):
+        if not path.startswith("/"):
+            path = f"{GROUPS.get(path.partition('/')[0], '/api/v1')}/namespaces/{NAMESPACE}/{path}"
+        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        headers = {"Authorization": f"Bearer {self.tokens['admin']}", "Content-Type": kind}
+        query = "&".join(f"{key}={value}" for key, value in {"fieldValidation": "Strict", **query}.items())
+        url = f"https://127.0.0.1:{self.port}{path}?{query}"
+        return self.http.request(method, url, json=body, headers=headers, preload_content=False)
+
+    def items(self, plural):
+        return self("GET", plural)["items"]
+
+    def kubeconfig(self, user, port=None):
+        cluster = {"server": f"https://127.0.0.1:{port or self.port}", "certificate-authority": str(self.certificate)}
+        config = {
+            "apiVersion": "v1",
+            "kind": "Config",
+            "current-context": user,
+            "clusters": [{"name": "test", "cluster": cluster}],
+            "users": [{"name": user, "user": {"token": self.tokens.get(user, "wrong")}}],
+            "contexts": [{"name": user, "context": {"cluster": "test", "user": user}}],
+        }
+        path = self.folder / f"{user}-{port or self.port}.kubeconfig"
+        path.write_text(yaml.safe_dump(config))
+        return path
+
+    def answers(self, path):
+        with suppress(urllib3.exceptions.HTTPError):
+            reply = self.open("GET", path)
+            reply.drain_conn()
+            return reply.status == 200
+        return False
+
+
+def definitions():
+    paths = sorted(Path(folder).glob("ray.io_*.yaml*")) if (folder := os.environ.get("KUBERAY_CRDS")) else []
+    if not paths:
+        pytest.skip("KUBERAY_CRDS names no folder with KubeRay's ray.io_rayclusters.yaml and ray.io_rayjobs.yaml")
+    texts = (gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes() for path in paths)
+    return [yaml.load(text, yaml.CSafeLoader) for text in texts]
+
+
+@contextmanager
+def control_plane(folder):
+    programs, crds, api = kubernetes.programs(), definitions(), ControlPlane(folder)
+    subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1", "-days", "2"]
+    key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-keyout", api.key]
+    subprocess.run(
+        ["openssl", "req", "-x509", *key, *subject, "-out", api.certificate], check=True, capture_output=True
+    )
+    rows = (f"{token},{user},{user}{',system:masters' * (user == 'admin')}\n" for user, token in api.tokens.items())
+    (folder / "tokens.csv").write_text("".join(rows))
+    with ExitStack() as stack:
+
+        def start(name, **flags):
+            command = [programs / name, *(f"--{flag.replace('_', '-')}={value}" for flag, value in flags.items())]
+            with (folder / f"{name}.log").open("w") as log:
+                process = stack.enter_context(subprocess.Popen(command, stdout=log, stderr=log, cwd=folder))
+            stack.callback(process.kill)
+            return process
+
+        etcd, peer = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+        peers = {"listen_peer_urls": peer, "initial_advertise_peer_urls": peer, "initial_cluster": f"default={peer}"}
+        start("etcd", listen_client_urls=etcd, advertise_client_urls=etcd, unsafe_no_fsync="true", **peers)
+        server = start(
+            "kube-apiserver",
+            etcd_servers=etcd,
+            bind_address="127.0.0.1",
+            advertise_address="127.0.0.1",
+            secure_port=api.port,
+            tls_cert_file=api.certificate,
+            tls_private_key_file=api.key,
+            token_auth_file="tokens.csv",
+            authorization_mode="RBAC",
+            service_account_issuer="test",
+            service_account_key_file=api.key,
+            service_account_signing_key_file=api.key,
+            service_cluster_ip_range="10.0.0.0/24",
+            endpoint_reconciler_type="none",
+            disable_admission_plugins="ServiceAccount,TaintNodesByCondition",
+            kubelet_preferred_address_types="InternalIP",
+        )
+        until(lambda: server.poll() is not None or api.answers("/readyz"), timeout=120)
+        assert server.poll() is None, (folder / "kube-apiserver.log").read_text()[-2000:]
+        for crd in crds:
+            api("POST", DEFINITIONS, crd)
+        api("POST", "/api/v1/namespaces", {"metadata": {"name": NAMESPACE}})
+        until(lambda: api.answers("rayjobs") and api.answers("rayclusters"))
+        _grant_documented_role(api)
+        # Only now: the garbage collector looks for new kinds just twice a minute.
+        common = {"kubeconfig": api.kubeconfig("admin"), "leader_elect": "false", "secure_port": 0, "kube_api_qps": 500}
+        start("kube-controller-manager", controllers="garbagecollector,job", **common)
+        start("kube-scheduler", **common)
+        yield api
+
+
+def _grant_documented_role(api):
+    manual = (Path(__file__).parents[3] / "docs/kuberay.md").read_text()
+    role = api("POST", "roles", yaml.safe_load(manual.partition("```yaml\n")[2].partition("```")[0]))
+    reference = {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": role["metadata"]["name"]}
+    binding = {"metadata": {"name": "user"}, "roleRef": reference, "subjects": [{"kind": "User", "name": "user"}]}
+    api("POST", "rolebindings", binding)
+
+
+def events(api, plural):
+    """The namespace's changes to that kind, until the server ends."""
+    with suppress(urllib3.exceptions.HTTPError):
+        while True:
+            yield from map(json.loads, api.open("GET", plural, watch="true"))

@@ -10,7 +10,7 @@ pytest_plugins = ["tests.support.nvml", "tests.support.shell", "tests.support.se
 
 # Long files go first and short ones last, so that no worker is left to finish alone. A file goes by its longest match.
 ORDER = [
-    *("backends/test_contract.py", "test_examples.py", "workers/test_init.py", "hosts/test_systemd.py"),
+    *("backends/test_contract_", "test_examples.py", "workers/test_init.py", "hosts/test_systemd.py"),
     "workers/",  # Mostly to one worker, while the others are busy with those above: these share a Ray cluster.
     *("backends/", "test_docker.py", "faults/test_chaos.py", "faults/test_partitions.py"),
     *("ray_clusters/", "workers/test_example.py", "workers/test_jobs.py", "ray_jobs/"),

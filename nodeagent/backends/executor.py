@@ -1,4 +1,4 @@
-"""What every backend does, in the same words. `tests/backends/test_contract.py` holds each of them to it."""
+"""What every backend does, in the same words. `tests/backends/contract.py` holds each of them to it."""
 
 import socket
 from abc import ABC, abstractmethod

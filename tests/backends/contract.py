@@ -1,4 +1,7 @@
-"""What every executor promises. A Ray start costs seconds, so each test checks all that one start can show."""
+"""What every executor promises. A Ray start costs seconds, so each test checks all that one start can show.
+
+Each `test_contract_BACKEND.py` imports all of this, so that the backends can go to different workers.
+"""
 
 import json
 import os
@@ -7,7 +10,6 @@ import shutil
 import sys
 import urllib.request
 from contextlib import closing, contextmanager
-from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -47,10 +49,9 @@ def ended(job):
     return status.state, status.exit_code
 
 
-@pytest.fixture(scope="module", params=["fleet", "kuberay", "dgx"])
+@pytest.fixture(scope="module")
 def world(request, closed_world, tmp_path_factory):
-    backend = import_module(f"tests.backends.{request.param}_world")
-    with backend.world(tmp_path_factory.mktemp(request.param), Path(sys.executable)) as world:
+    with request.module.backend.world(tmp_path_factory.mktemp("world"), Path(sys.executable)) as world:
         yield world
 
 

@@ -95,7 +95,7 @@ def definitions():
 def control_plane(folder):
     programs, crds, api = kubernetes.programs(), definitions(), ControlPlane(folder)
     subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1", "-days", "2"]
-    key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-keyout", api.key]
+    key = ["-newkey", "rsa:2048", "-nodes", "-keyout", api.key]
     subprocess.run(
         ["openssl", "req", "-x509", *key, *subject, "-out", api.certificate], check=True, capture_output=True
     )

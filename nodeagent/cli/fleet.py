@@ -3,6 +3,7 @@
 import click
 
 from nodeagent.cli.common import connect, json_option, marked, one_line, print_json, print_table, say
+from nodeagent.cli.top import top
 from nodeagent.cli.usage import usage
 from nodeagent.model.units import format_size
 
@@ -92,4 +93,4 @@ def backup(destination: str) -> None:
     click.echo(connect().backup(destination))
 
 
-COMMANDS = (usage, nodes, gpus, drain, resume, forget, backup)
+COMMANDS = (top, usage, nodes, gpus, drain, resume, forget, backup)

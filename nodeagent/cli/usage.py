@@ -31,7 +31,7 @@ def usage(since: str, until: str | None, by: str | None, user: str | None, as_cs
         out.writerow(["user", "start", "end", "allocated_hours", "busy_hours", "jobs"])
         for row in found:
             times = (_local(each, "%Y-%m-%dT%H:%M:%S%z") for each in (row.start, row.end))
-            out.writerow([_inert(row.user), *times, f"{row.allocated_hours:.6f}", f"{row.busy_hours:.6f}", row.jobs])
+            out.writerow([row.user, *times, f"{row.allocated_hours:.6f}", f"{row.busy_hours:.6f}", row.jobs])
     else:
         rows = (
             [
@@ -45,8 +45,3 @@ def usage(since: str, until: str | None, by: str | None, user: str | None, as_cs
 
 def _local(when: float, layout: str) -> str:
     return time.strftime(layout, time.localtime(when))
-
-
-def _inert(text: str) -> str:
-    """A spreadsheet would take a name that starts like a formula for one."""
-    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text

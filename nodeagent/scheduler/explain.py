@@ -100,7 +100,7 @@ def _obstacle(floor: Floor, demand: Demand) -> tuple[str, str]:
     text = f"{sum(free)} of {counted(sum(len(host.gpus) for host in ready), 'GPU')} free"
     text += f", at most {max(free)} on one node" if sum(free) and len(free) > 1 else ""
     if not fits(demand, _ready_and_idle(floor)):
-        text += f" on the ready nodes ({len(ready)} of {len(hosts)}), which no job's end here would make enough"
+        text += f"; the ready nodes ({len(ready)} of {len(hosts)}) could not hold it even if all their jobs ended"
         return "nodes_not_ready", text + trouble
     if fits(demand, floor.view(UNRESERVED)):
         return "fits", text

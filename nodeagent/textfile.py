@@ -11,13 +11,13 @@ from nodeagent.errors import RefusedError
 MAX_BYTES = 1024 * 1024
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, max_mib: int = MAX_BYTES >> 20) -> str:
     """The text with any BOM dropped and LF line ends. Bytes that are not UTF-8 are kept as they are."""
     try:
         with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
-        if len(raw) > MAX_BYTES:
-            raise RefusedError(f"{path} is over the limit of 1 MiB")
+            raw = file.read(max_mib * 2**20 + 1)
+        if len(raw) > max_mib * 2**20:
+            raise RefusedError(f"{path} is over the limit of {max_mib} MiB")
         if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             text = raw.decode("utf-16")
         else:

@@ -8,7 +8,7 @@ import click
 from nodeagent.cli.common import complete_job, connect, json_option, print_json, print_table, say
 from nodeagent.cli.following import await_start, is_array, of_one_job, show_logs
 from nodeagent.errors import NotFoundError, RefusedError
-from nodeagent.model.units import format_duration
+from nodeagent.model.units import format_duration, listed
 
 if TYPE_CHECKING:
     from nodeagent.client.client import Client
@@ -45,7 +45,7 @@ def jobs(
 @json_option
 def status(job: str, as_json: bool) -> None:
     """Show a job: its state, its first failure, its workers, its attempts. Or an array, and its jobs."""
-    from nodeagent.cli.report import details, elapsed, listed, print_jobs, print_workers
+    from nodeagent.cli.report import details, elapsed, print_jobs, print_workers
 
     client = connect()
     found = client.status(job)

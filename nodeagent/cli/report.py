@@ -17,10 +17,6 @@ def elapsed(job: "JobStatus | AttemptStatus") -> str | None:
     return None if job.started_at is None else format_duration(max((job.ended_at or time.time()) - job.started_at, 0))
 
 
-def listed(names: Sequence[str]) -> str:
-    return ",".join(names) if len(names) <= 4 else f"{names[0]} and {len(names) - 1} more"
-
-
 def outcome(job: "JobStatus") -> str:
     """How it ended. A failure comes last, where the eye falls."""
     took = f" after {elapsed(job)}" if job.started_at else ""

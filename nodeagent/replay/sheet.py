@@ -1,6 +1,5 @@
 """Named columns of a CSV file, as spreadsheets and scripts save it."""
 
-import codecs
 import csv
 import io
 import re
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nodeagent.errors import RefusedError
+from nodeagent.textfile import read_text
 
 MAX_MIB = 64
 MAX_ROWS = 500_000
@@ -40,7 +40,7 @@ class Sheet:
 
 def read_sheet(path: Path, required: Sequence[str], optional: Sequence[str]) -> Sheet:
     """Skips whatever is above the header, and below it blank rows, `#` comments and repeats of the header."""
-    file = io.StringIO(_text(path), newline=None)
+    file = io.StringIO(read_text(path, MAX_MIB).removesuffix("\x1a"))  # Some Windows programs end with Ctrl-Z.
     top = list(islice(file, MAX_HEADER_LINE))
     header_line, delimiter, header = _header(path, top, required)
     columns = {name: header.index(name) for name in (*required, *optional) if name in header}
@@ -64,18 +64,6 @@ def read_sheet(path: Path, required: Sequence[str], optional: Sequence[str]) -> 
         if len(rows) > MAX_ROWS:
             raise RefusedError(f"{path} is over the limit of {MAX_ROWS:,} rows", "a shorter period")
     return Sheet(path, delimiter, columns, rows)
-
-
-def _text(path: Path) -> str:
-    with path.open("rb") as file:
-        raw = file.read(MAX_MIB * 2**20 + 1)
-    if len(raw) > MAX_MIB * 2**20:
-        raise RefusedError(f"{path} is over the limit of {MAX_MIB} MiB", "a shorter period, or fewer columns")
-    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = raw.decode("utf-16" if is_utf16 else "utf-8-sig", errors="backslashreplace")
-    if "\0" in text:
-        raise RefusedError(f"{path} is not a text file", "save it as CSV, in UTF-8")
-    return text.removesuffix("\x1a")  # Some Windows programs end a file with Ctrl-Z.
 
 
 def _header(path: Path, lines: Sequence[str], required: Sequence[str]) -> tuple[int, str, list[str]]:

@@ -188,7 +188,7 @@ class Store:
         return [Member(job_id, JobState(state), *rest) for job_id, (state, *rest) in ends]
 
     def tenures(self, since: float) -> Iterator[Tenure]:
-        """Those that have ended after that, a page at a time."""
+        """Those that have ended since then, a page at a time."""
         query = f"SELECT * FROM attempts WHERE (ended_at, id) > (?, ?) ORDER BY ended_at, id LIMIT {10 * _PAGE}"
         last = since, ""
         while page := [Tenure(*row) for row in self._db.execute(query, last)]:

@@ -142,13 +142,13 @@ def test_closed_terminal_only_detaches(fleet, tmp_path):
     fleet("wait", "detached")
 
 
-def test_jobs_start_in_order_of_arrival_and_say_why_they_wait(fleet):
+def test_jobs_wait_their_turn_and_say_why(fleet):
     first = fleet.running("--gpus", 4, "sleep", "inf")
     large, small = fleet.submit("--nodes", 2, "true"), fleet.submit("sh", "-c", "exit 3")
     assert [(job["id"], job["state"], job["reason_code"], job["attempt"]) for job in fleet.json("jobs")] == [
         (first.id, "running", "running", 1),
         (large, "queued", "no_gpus", None),
-        (small, "queued", "behind", None),
+        (small, "queued", "reserved", None),
     ]
     fleet("cancel", "--wait", first.id)
     fleet("wait", large, small, code=3)

@@ -17,7 +17,7 @@ SLEEP = "import time; time.sleep(999)"
 SERVE = """
 import os, signal, socket, sys
 signal.signal(signal.SIGTERM, lambda *_: (print("stopped"), sys.exit(9)))
-with socket.create_server(("127.0.0.1", int(os.environ["NODEAGENT_PORT"]))) as server:
+with socket.create_server((os.environ["VLLM_HOST_IP"], int(os.environ["NODEAGENT_PORT"]))) as server:
     while True:
         with server.accept()[0] as client:
             client.sendall(f"{os.environ['NODEAGENT_GROUP']}/{os.environ['RANK']}".encode())
@@ -69,7 +69,8 @@ def test_each_group_has_its_own_ranks_rendezvous_and_variables_and_knows_the_oth
         "roll-out": group(SHOW, workers=2, gpus_per_worker=1, env={"WHO": "the group"}),
         "reward": group(SHOW, gpus=0),
     }
-    job = submit(fleet, "--env", "WHO=the job", **groups)
+    fleet.write({"job.yaml": json.dumps({"env": {"WHO": "the job"}, "groups": groups})})
+    job = fleet.submit("-f", "job.yaml")
     seen, sizes = variables(fleet, job), {"trainer": 4, "roll-out": 2, "reward": 1}
     workers = {(each.group, each.rank): each for each in ended(fleet, job).workers}
     assert seen.keys() == workers.keys() == {(name, rank) for name, size in sizes.items() for rank in range(size)}

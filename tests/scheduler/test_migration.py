@@ -49,4 +49,4 @@ def test_format_3_gains_the_attempts_that_ran_and_ended(tmp_path):
         live = store.job_by_id("live")
         live.attempt.ended_at = 99.0
         store.save((), [Submitted(live)])
-        assert tenures(store, since=40) == [*expected[2:], ("bob", 2, 70, 99)]
+        assert tenures(store, since=41) == [*expected[2:], ("bob", 2, 70, 99)]

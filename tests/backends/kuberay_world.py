@@ -1,12 +1,12 @@
 """A Kubernetes with KubeRay for the executor to meet: a real control plane, and stand-ins that really run the pods."""
 
-import json
 import os
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import tomlkit
 
 from nodeagent.backends.kuberay import KubeRayExecutor
 from tests.backends.kuberay.control_plane import NAMESPACE, ControlPlane, control_plane
@@ -21,23 +21,17 @@ class World:
     operator: Operator
     kubelet: Kubelet
 
-    def arguments(self, nodes=2, gpus_per_node=1):
+    def arguments(self, nodes=2, gpus_per_node=1, **overrides):
         """For a user who has the Role in docs/kuberay.md, and no more."""
-        group = {"group_name": "gpus", "replicas": nodes, "gpus_per_worker": gpus_per_node, "cpu_limits": "2"}
-        kubeconfig = str(self.api.kubeconfig("user"))
-        return {"namespace": NAMESPACE, "kubeconfig": kubeconfig, "ray_version": wheels.RAY, "worker_groups": [group]}
+        group = {"group_name": "gpus", "replicas": nodes, "gpus_per_worker": gpus_per_node, "cpu_limits": "4"}
+        access = {"namespace": NAMESPACE, "kubeconfig": str(self.api.kubeconfig("user"))}
+        return {**access, "ray_version": wheels.RAY, "worker_groups": [group], **overrides}
 
-    def executor(self, nodes=2, gpus_per_node=1, **overrides):
-        return KubeRayExecutor(**self.arguments(nodes, gpus_per_node) | overrides)
+    def executor(self, **arguments):
+        return KubeRayExecutor(**self.arguments(**arguments))
 
-    def target_toml(self, name):
-        arguments = self.arguments()
-        [group] = arguments.pop("worker_groups")
-        tables = {f"[targets.{name}]": {"kind": "kuberay", **arguments}, f"[[targets.{name}.worker_groups]]": group}
-        return "".join(
-            f"{title}\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in table.items())
-            for title, table in tables.items()
-        )
+    def target_toml(self, name, **arguments):
+        return tomlkit.dumps({"targets": {name: {"kind": "kuberay", **self.arguments(**arguments)}}})
 
 
 @contextmanager
@@ -50,5 +44,6 @@ def world(folder, python):
     image_env = {name: value for name, value in os.environ.items() if name.startswith(("UV_", "PIP_", "LANG"))}
     image_env |= {"PATH": f"{Path(python).parent}:{os.defpath}", "HOME": str(folder / "home")}
     image_env["RAY_memory_monitor_refresh_ms"] = "0"  # It would judge by the whole machine.
+    image_env["RAY_enable_worker_prestart"] = image_env["RAY_prestart_worker_first_driver"] = "0"  # CPUs are made up.
     with control_plane(folder) as api, Kubelet(api, folder / "pods", image_env) as kubelet, Operator(api) as operator:
         yield World(api, operator, kubelet)

@@ -33,7 +33,8 @@ class Api:
     def __init__(self, settings: Settings) -> None:
         self._namespace = settings.namespace
         self._configuration = _configuration(settings)
-        self._client = client.ApiClient(self._configuration)
+        # The client's connections, with its TLS and proxy settings. Its `call_api` differs from release to release.
+        self._http = client.rest.RESTClientObject(self._configuration).pool_manager
 
     def get(self, plural: str, name: str) -> Json | None:
         try:
@@ -60,11 +61,12 @@ class Api:
     def open(self, method: str, path: str, body: Json | None = None, *, patience: float = 60, **query: str) -> Any:
         """The reply, unread. A request may arrive twice, since it is sent again if the server is busy or silent."""
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        options = {"timeout": urllib3.Timeout(connect=10, read=patience), "preload_content": False, "retries": False}
+        data = None if body is None else json.dumps(body)
         for pause in (*_PAUSES, 0):
             try:
                 headers = {**self._credentials(), "Content-Type": kind, "User-Agent": "nodeagent"}
-                url = self._url(path, query)
-                reply = self._client.call_api(method, url, headers, body, _request_timeout=(10, patience)).response
+                reply = self._http.request(method, self._url(path, query), body=data, headers=headers, **options)
                 if reply.status < 300:
                     return reply
                 problem = _message(reply.data)
@@ -151,5 +153,4 @@ def _configuration(settings: Settings) -> Any:
     except Exception as error:  # The loader lets anything through. A parser's message would quote the file's secrets.
         problem = str(error) if isinstance(error, config.ConfigException | OSError) else "it is malformed"
         raise RefusedError(f"cannot use {path if found else 'the service account'}: {problem}") from None
-    result.retries = False
     return result

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from nodeagent.backends.executor import MASK, Executor, RayStatus
-from nodeagent.backends.kuberay.manifests import TOKEN_KEY, Manifests
+from nodeagent.backends.kuberay.manifests import TOKEN_KEY, Manifests, owned
 from nodeagent.backends.kuberay.rules import require
 from nodeagent.backends.kuberay.settings import KubeRayWorkerGroup, Settings
 from nodeagent.backends.kuberay.states import Seen, container
@@ -32,11 +32,15 @@ class KubeRayExecutor(Settings, Executor):
 
     def start(self, work: Work) -> RayStatus:
         manifests = Manifests(self, work, run=secrets.token_hex(6))
+        main = manifests.main()
         if work.cluster:
-            host = self.status(Kind.CLUSTER, work.cluster)
-            require(host.state is JobState.RUNNING, f"the cluster {host.name} is not running: {host.reason}")
-        dependents = manifests.dependents(secrets.token_hex(32), work.secrets)
-        return self._runs.create(work.kind, manifests.main(), dependents).status
+            host = self._runs.find(Kind.CLUSTER, work.cluster)
+            state, reason = host.status.state, host.status.reason
+            require(state is JobState.RUNNING, f"the cluster {host.name} is {state}: {reason}")
+            # The operator never ends a job whose cluster has gone. It cannot stop one without that cluster's Secret
+            # either, so the cluster must not wait for it.
+            main = owned(main, host.resource, blocking=False)
+        return self._runs.create(work.kind, main, manifests.dependents(secrets.token_hex(32), work.secrets)).status
 
     def status(self, kind: Kind, name: str) -> RayStatus:
         return self._runs.find(kind, name).status

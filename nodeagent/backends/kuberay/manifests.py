@@ -3,6 +3,7 @@
 import base64
 import getpass
 import json
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,6 +39,13 @@ def secret_name(name: str, run: str) -> str:
     return f"{name}-{run}"
 
 
+def owned(resource: Json, owner: Json, *, blocking: bool) -> Json:
+    """It is then deleted with `owner`, which stays until it has gone if it is `blocking`."""
+    reference = {key: owner[key] for key in ("apiVersion", "kind")} | {"blockOwnerDeletion": blocking}
+    reference |= {key: owner["metadata"][key] for key in ("name", "uid")}
+    return {**resource, "metadata": {**resource["metadata"], "ownerReferences": [reference]}}
+
+
 @dataclass(frozen=True)
 class Manifests:
     settings: Settings
@@ -59,7 +67,7 @@ class Manifests:
         spec = self._job() if is_job else self._cluster()
         if not is_job:  # By default it would have the same name as the service of a job of this name.
             spec["headGroupSpec"]["headService"] = {"metadata": {"name": f"{self.work.name}-head"}}
-        annotations = {"ray.io/overwrite-container-cmd": "true", USER: getpass.getuser()}
+        annotations = {"ray.io/overwrite-container-cmd": "true", USER: _user()}
         metadata = {**self._metadata(self.work.name), "annotations": annotations}
         kind = "RayJob" if is_job else "RayCluster"
         return {"apiVersion": "ray.io/v1", "kind": kind, "metadata": metadata, "spec": spec}
@@ -121,10 +129,12 @@ class Manifests:
             "terminationMessagePath": f"{ROOT}/result",
             **{k: v for k, v in self.settings.container_kwargs.items() if k in ("securityContext", "imagePullPolicy")},
         }
+        submitter = self._template(container, (), (), restart="Never")
+        submitter["spec"].pop("initContainers", None)  # They may mount volumes that only Ray's pods have.
         spec: Json = {
             "entrypoint": self._entrypoint,
             "submissionMode": "K8sJobMode",
-            "submitterPodTemplate": self._template(container, (), (), restart="Never"),
+            "submitterPodTemplate": submitter,
             "submitterConfig": {"backoffLimit": 6},
         }
         if self.work.cluster:
@@ -212,6 +222,13 @@ class Manifests:
             "volumes": [*volumes, *({"name": f"nodeagent-{name}", **source} for name, source in own.items())],
         }
         return {"metadata": {"labels": {**self.settings.labels, RUN: self.run}}, "spec": spec}
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # In a pod, the uid often has no name.
+        return str(os.getuid())
 
 
 def _start_params(params: Mapping[str, object]) -> dict[str, str]:

@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from nodeagent.backends.executor import in_use, not_found
 from nodeagent.backends.kuberay import streams
 from nodeagent.backends.kuberay.api import Api, ConflictError
-from nodeagent.backends.kuberay.manifests import RUN, STOP_FILE, secret_name
+from nodeagent.backends.kuberay.manifests import RUN, STOP_FILE, owned, secret_name
 from nodeagent.backends.kuberay.rules import Json
 from nodeagent.backends.kuberay.states import PLURALS, STOPPED, VERDICT, Seen, Verdict, container, dig, is_over
 from nodeagent.backends.kuberay.watching import changes
@@ -44,19 +44,17 @@ class Runs:
             for seen in all_seen:
                 if seen.status.state.ended:
                     # The pods' watch may lag behind, and the exit code is with the submitter.
-                    lags = seen.deployment in ("Complete", "Failed") and not seen.gone
+                    lags = seen.has_result and not seen.gone
                     yield Seen(seen.resource, self._pods(f"{RUN}={seen.run}")) if lags else self._settled(seen)
                     return
                 yield seen
 
     def create(self, kind: Kind, main: Json, dependents: list[Json]) -> Seen:
         resource = self._claim(kind, main)
-        owner = {key: resource[key] for key in ("apiVersion", "kind")}
-        owner |= {"name": resource["metadata"]["name"], "uid": resource["metadata"]["uid"], "blockOwnerDeletion": True}
         try:
             for each in dependents:
                 with suppress(ConflictError):  # Its name is this run's alone: the request has arrived twice.
-                    self.api.create({**each, "metadata": {**each["metadata"], "ownerReferences": [owner]}})
+                    self.api.create(owned(each, resource, blocking=True))
         except BaseException:
             with suppress(NodeagentError):
                 self.api.delete(PLURALS[kind], resource)
@@ -72,7 +70,7 @@ class Runs:
         if not job.status.state.ended:
             self._record(job, STOPPED)
         self._stop_command(job)  # First, so that the end of the log is copied while the cluster is still up.
-        if not job.is_settled:
+        if not job.has_result:  # A suspended one too, or its queue could still start it.
             self._release(job)
             job = self._until(job, lambda now: now.is_settled)
             job = Seen(job.resource, self._pods(f"{RUN}={job.run}"))

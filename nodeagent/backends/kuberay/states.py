@@ -90,9 +90,13 @@ class Seen:
         return dig(self.resource, "status", "jobDeploymentStatus") or ""
 
     @property
+    def has_result(self) -> bool:
+        return self.deployment in ("Complete", "Failed", "ValidationFailed")
+
+    @property
     def is_settled(self) -> bool:
-        """The operator makes no more pods for this job."""
-        return self.gone or self.deployment in ("Complete", "Failed", "ValidationFailed", "Suspended")
+        """The operator is making no more pods for this job."""
+        return self.gone or self.has_result or self.deployment == "Suspended"
 
     @property
     def is_idle(self) -> bool:
@@ -133,7 +137,7 @@ class Seen:
         if recorded := self.recorded:
             is_stopping = recorded == STOPPED and not (self.is_idle or self.gone)
             return Verdict(JobState.STOPPING, "its pods are ending") if is_stopping else recorded
-        if self.deployment in ("Complete", "Failed", "ValidationFailed"):
+        if self.has_result:
             return self._result()
         if self.gone:
             return Verdict(JobState.CANCELLED, "it was deleted", EXIT_CANCELLED)

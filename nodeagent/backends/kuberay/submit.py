@@ -24,7 +24,7 @@ import aiohttp
 FILES = Path(__file__).parent
 STOP = FILES.parent / "run/stop"  # The client makes this file.
 PATIENCE = 300  # Seconds without the head.
-PREAMBLE = re.compile(r"\A(.*Runtime env is setting up\.\n|Running entrypoint for job .*\n)+")
+PREAMBLE = re.compile(r"\A.*Runtime env is setting up\.\n")
 
 
 def working_dir() -> bytes:
@@ -40,9 +40,9 @@ def working_dir() -> bytes:
                     if member.issym():
                         repairs.append(f'mkdir -p "$(dirname {path})"; ln -sfn -- {quote(member.linkname)} {path}\n')
                     elif content := archive.extractfile(member):
-                        zipped.writestr(f"code/{member.name}", content.read())
+                        zipped.writestr(member.name, content.read())
                         repairs += [f"chmod +x {path}\n"] * bool(member.mode & 0o100)
-        zipped.writestr("code/.nodeagent/script.sh", "".join(repairs) + (FILES / "script.sh").read_text("utf-8"))
+        zipped.writestr(".nodeagent/script.sh", "".join(repairs) + (FILES / "script.sh").read_text("utf-8"))
     return result.getvalue()
 
 
@@ -110,11 +110,13 @@ class Submitter:
 
     async def copy_log(self) -> None:
         seen = 0
+        # Ray writes this only after it has started the command, whose output may so come first.
+        notice = f"Running entrypoint for job {self.id}: {self.job['entrypoint']}\n"
         async with self.http.ws_connect(f"{self.path}/logs/tail", max_msg_size=0) as stream:
             async for message in stream:
                 if message.type is not aiohttp.WSMsgType.TEXT:
                     break
-                text = message.data if seen else PREAMBLE.sub("", message.data)
+                text = (message.data if seen else PREAMBLE.sub("", message.data)).replace(notice, "")
                 sys.stdout.buffer.write(text[max(0, self.copied - seen) :].encode(errors="replace"))
                 sys.stdout.flush()
                 seen += len(text)

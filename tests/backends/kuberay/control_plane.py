@@ -23,6 +23,13 @@ GROUPS = {
     "jobs": "/apis/batch/v1",
 }
 DEFINITIONS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
+DISCOVERY = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList"
+AUDIT = {
+    "apiVersion": "audit.k8s.io/v1",
+    "kind": "Policy",
+    "omitStages": ["ResponseStarted", "ResponseComplete"],
+    "rules": [{"level": "Metadata", "users": ["user"]}],
+}
 
 
 def free_port():
@@ -49,11 +56,11 @@ class ControlPlane:
             raise ApiError(reply.status, reply.data.decode())
         return reply.json()
 
-    def open(self, method, path, body=None, **query):
+    def open(self, method, path, body=None, accept="*/*", **query):
         if not path.startswith("/"):
             path = f"{GROUPS.get(path.partition('/')[0], '/api/v1')}/namespaces/{NAMESPACE}/{path}"
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
-        headers = {"Authorization": f"Bearer {self.tokens['admin']}", "Content-Type": kind}
+        headers = {"Authorization": f"Bearer {self.tokens['admin']}", "Content-Type": kind, "Accept": accept}
         query = "&".join(f"{key}={value}" for key, value in {"fieldValidation": "Strict", **query}.items())
         url = f"https://127.0.0.1:{self.port}{path}?{query}"
         return self.http.request(method, url, json=body, headers=headers, preload_content=False)
@@ -72,8 +79,18 @@ class ControlPlane:
             "contexts": [{"name": user, "context": {"cluster": "test", "user": user}}],
         }
         path = self.folder / f"{user}-{port or self.port}.kubeconfig"
-        path.write_text(yaml.safe_dump(config))
+        if not path.exists():  # Another thread may be reading it.
+            path.write_text(yaml.safe_dump(config))
         return path
+
+    def advertises(self, *plurals):
+        listing = self.open("GET", "/apis", accept=DISCOVERY).data.decode()
+        return all(f'"{plural}"' in listing for plural in plurals)
+
+    def requests(self):
+        """The verb and the resource of each that the user has made."""
+        lines = (self.folder / "audit.log").read_text().split("\n")[:-1]
+        return [(event["verb"], event["objectRef"]["resource"]) for event in map(json.loads, lines)]
 
     def answers(self, path):
         with suppress(urllib3.exceptions.HTTPError):
@@ -101,6 +118,7 @@ def control_plane(folder):
     )
     rows = (f"{token},{user},{user}{',system:masters' * (user == 'admin')}\n" for user, token in api.tokens.items())
     (folder / "tokens.csv").write_text("".join(rows))
+    (folder / "audit.json").write_text(json.dumps(AUDIT))
     with ExitStack() as stack:
 
         def start(name, **flags):
@@ -129,6 +147,9 @@ def control_plane(folder):
             service_cluster_ip_range="10.0.0.0/24",
             endpoint_reconciler_type="none",
             disable_admission_plugins="ServiceAccount,TaintNodesByCondition",
+            enable_admission_plugins="OwnerReferencesPermissionEnforcement",  # As on OpenShift.
+            audit_policy_file="audit.json",
+            audit_log_path="audit.log",
             kubelet_preferred_address_types="InternalIP",
         )
         until(lambda: server.poll() is not None or api.answers("/readyz"), timeout=120)
@@ -136,7 +157,9 @@ def control_plane(folder):
         for crd in crds:
             api("POST", DEFINITIONS, crd)
         api("POST", "/api/v1/namespaces", {"metadata": {"name": NAMESPACE}})
-        until(lambda: api.answers("rayjobs") and api.answers("rayclusters"))
+        until(
+            lambda: api.answers("rayjobs") and api.answers("rayclusters") and api.advertises("rayjobs", "rayclusters")
+        )
         _grant_documented_role(api)
         # Only now: the garbage collector looks for new kinds just twice a minute.
         common = {"kubeconfig": api.kubeconfig("admin"), "leader_elect": "false", "secure_port": 0, "kube_api_qps": 500}

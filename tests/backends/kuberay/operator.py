@@ -83,7 +83,9 @@ class Operator(Loop):
             become("ValidationFailed", reason="ValidationFailed", message=problem)
         elif FINALIZER not in metadata.get("finalizers", []):
             set_finalizers([FINALIZER])
-        elif not phase:
+        elif spec.get("suspend"):
+            become("Suspended")  # Only from its creation on, as with Kueue.
+        elif phase in (None, "Suspended"):
             own = f"{name}-{metadata['uid'][:5]}"
             chosen = spec.get("clusterSelector", {}).get("ray.io/cluster", own)
             become("Initializing", jobId=own, rayClusterName=chosen, startTime=now())

@@ -1,12 +1,12 @@
 """A Kubernetes with KubeRay for the executor to meet: a real control plane, and stand-ins that really run the pods."""
 
+import json
 import os
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-import tomlkit
 
 from nodeagent.backends.kuberay import KubeRayExecutor
 from tests.backends.kuberay.control_plane import NAMESPACE, ControlPlane, control_plane
@@ -31,7 +31,13 @@ class World:
         return KubeRayExecutor(**self.arguments(**arguments))
 
     def target_toml(self, name, **arguments):
-        return tomlkit.dumps({"targets": {name: {"kind": "kuberay", **self.arguments(**arguments)}}})
+        return f"[targets]\n{name} = {_toml({'kind': 'kuberay', **self.arguments(**arguments)})}\n"
+
+
+def _toml(value):
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key} = {_toml(item)}" for key, item in value.items()) + "}"
+    return f"[{', '.join(map(_toml, value))}]" if isinstance(value, list) else json.dumps(value)
 
 
 @contextmanager

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator
 from dataclasses import replace
-from functools import cache, partial
 from itertools import chain, islice
 
 from nodeagent.coordinator import views
@@ -58,11 +57,9 @@ class Overviews:
 
     def _front(self, now: float) -> tuple[JobStatus, ...]:
         """Those that are in line, and then those that wait for something else."""
-        core, scheduler = self._fleet.core, self._fleet.core.scheduler
-        in_line = scheduler.queue.in_order(cache(partial(scheduler.shares.standing, now=now)))
+        core, explainer = self._fleet.core, Explainer(self._fleet.core.scheduler, now)
         others = (job for job in core.jobs.values() if job.state is JobState.QUEUED and not job.may_start)
-        front = islice(chain((core.jobs[request.id] for request in in_line), others), QUEUE_SHOWN)
-        explainer = Explainer(scheduler, now)
+        front = islice(chain((core.jobs[request.id] for request in explainer.in_order()), others), QUEUE_SHOWN)
         return tuple(replace(views.for_others(views.summary(job, core, explainer)), command=()) for job in front)
 
 

@@ -1,7 +1,9 @@
 """Why a job waits, and what would become of one that is not yet submitted. Nothing here changes the scheduler."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import chain
 
 from nodeagent.model.status import Reason
 from nodeagent.model.units import counted, listed
@@ -28,11 +30,13 @@ class Explainer:
     def __init__(self, scheduler: State, now: float) -> None:
         self._scheduler, self._floor, self._now = scheduler, scheduler.floor, now
         self._standing = cache(partial(scheduler.shares.standing, now=now))
+        self._rank = partial(scheduler.queue.position, standing=self._standing)
+        self._reserved_rank = self._rank(self._floor.reservation.request) if self._floor.reservation else 0
         self._obstacle = cache(partial(_obstacle, scheduler.floor))
 
     def waiting(self, request: Request) -> Waiting:
         queue, floor = self._scheduler.queue, self._floor
-        position = queue.position(request, self._standing)
+        position = self._position(request)
         kept = floor.claims.get(request.id) or (floor.reservation if floor.is_reserved_for(request.id) else None)
         reason = self._reason(request, position, kept)
         place = f"place {position} of {len(queue.requests) + (request.id not in queue.requests)} in the queue"
@@ -44,17 +48,33 @@ class Explainer:
 
     def forecast(self, request: Request) -> tuple[str, Bundles]:
         """A sentence, and where the job would start if it would not have to queue."""
-        scheduler, kept = self._scheduler, self._floor.reservation
-        waiting = self.waiting(request)
-        ahead = kept and waiting.position <= scheduler.queue.position(kept.request, self._standing)
-        leads = kept is None or bool(ahead and scheduler.outranks(request, kept.request))
+        scheduler, leads = self._scheduler, self._would_lead(request)
         at_quota = scheduler.over_quota(request, leads) or self._behind_own_job_at_quota(request)
         move = None if at_quota else scheduler.move_for(request, leads, self._now)
         if move is None:
-            return f"it would be {waiting.reason.text}", ()
+            return f"it would be {self.waiting(request).reason.text}", ()
         if isinstance(move, Start):
             return "it would start at once", move.bundles
         return f"it would start after preempting {listed(sorted(move.awaited))}", move.bundles
+
+    def in_order(self) -> Iterator[Request]:
+        """The queue, by position."""
+        first = [self._floor.reservation.request] if self._floor.reservation else []
+        rest = self._scheduler.queue.in_order(self._standing)
+        return chain(first, (each for each in rest if not self._floor.is_reserved_for(each.id)))
+
+    def _position(self, request: Request) -> int:
+        """The job with the reservation is first, even if others have since passed it in the order."""
+        if self._floor.is_reserved_for(request.id):
+            return 1
+        rank = self._rank(request)
+        return rank + (rank <= self._reserved_rank and not self._would_lead(request))
+
+    def _would_lead(self, request: Request) -> bool:
+        """Whether, if submitted, it would take the reservation over."""
+        kept, is_new = self._floor.reservation, request.id not in self._scheduler.queue.requests
+        ahead = is_new and self._rank(request) <= self._reserved_rank
+        return not kept or (ahead and self._scheduler.outranks(request, kept.request))
 
     def _behind_own_job_at_quota(self, request: Request) -> bool:
         scheduler = self._scheduler

@@ -103,7 +103,7 @@ def test_services_are_reached_and_then_stopped_and_their_logs_can_be_picked(flee
 
 def test_service_that_fails_stops_the_gang_and_is_named(fleet):
     crash = f"import os\nif os.environ['RANK'] == '1': raise SystemExit(3)\n{SLEEP}"
-    job = submit(fleet, trainer=group(SLEEP, gpus=2), inference=group(crash, gpus=2, service=True))
+    job = submit(fleet, trainer=group(SLEEP, gpus=2), inference=group(crash, workers=2, service=True))
     failure = ended(fleet, job, "failed").failure
     assert (failure.message, failure.group, failure.rank) == ("rank 1 of inference exited with code 3", "inference", 1)
 

@@ -40,8 +40,8 @@ def test_small_jobs_start_only_if_they_cannot_delay_the_large_one(fleet, tmp_pat
     waiting = [fleet.json("status", job) for job in (big, endless, long)]
     assert [(each["position"], each["reason_code"]) for each in waiting] == [
         (1, "no_gpus"),
-        (2, "reserved"),
         (3, "reserved"),
+        (2, "reserved"),
     ]
     assert "2 whole nodes; 4 of 8 GPUs free" in waiting[0]["reason"]
     assert f"reserved for job {big}" in waiting[1]["reason"]

@@ -8,13 +8,14 @@ from tests.support import packages, seal
 
 # `ray start`, as far as the pods can tell: it says how it was called, and leaves processes with Ray's names.
 FAKE_RAY = """
-    import os, shutil, subprocess, sys, tempfile
+    import os, shutil, socket, subprocess, sys, tempfile
 
     def main():
         print(*sys.argv)
-        for name in ["raylet", "gcs_server"][: 1 + ("--head" in sys.argv)]:
+        ports = [socket.create_server(("", 6379)).detach()] if "--head" in sys.argv else []
+        for name in ["raylet", "gcs_server"][: 1 + len(ports)]:
             os.symlink(shutil.which("sleep"), path := f"{tempfile.mkdtemp()}/{name}")
-            subprocess.Popen([path, "inf"])
+            subprocess.Popen([path, "inf"], pass_fds=ports)
 """
 
 

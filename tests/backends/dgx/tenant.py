@@ -183,7 +183,7 @@ class Tenant:
     async def list_pods(self, request):
         workload = self.find(request)
         same = {"workloadId": workload.id, "clusterId": CLUSTER_ID, "tenantId": 1, "containers": []}
-        same |= dict.fromkeys(["createdAt", "updatedAt", "k8sPhaseUpdatedAt"], THEN)
+        same |= {"priorityClassName": "train"} | dict.fromkeys(["createdAt", "updatedAt", "k8sPhaseUpdatedAt"], THEN)
         pods = [{**same, "name": pod.name, "id": pod.id, "k8sPhase": pod.phase} for pod in reversed(workload.pods)]
         models.ListPods200Response.from_dict({"pods": pods})
         return web.json_response({"pods": pods})

@@ -21,6 +21,7 @@ from nodeagent.agent.leases import locked_gpus
 from nodeagent.agent.reader import Errand
 from nodeagent.agent.supervisors import Supervisors, kill_orphans
 from nodeagent.agent.uplink import Backoff, Uplink
+from nodeagent.agent.visits import Visit
 from nodeagent.config import AgentConfig
 from nodeagent.daemon import Lifetime
 from nodeagent.errors import NodeagentError, RefusedError
@@ -220,13 +221,17 @@ class Agent:
         self._probe_locks()  # Goes up with the report: a GPU that made us decline must not look free.
 
     async def _answer(self, query: Query) -> None:
-        if query.doctor is not None:
+        on_input = None
+        if query.visit is not None:
+            visit = Visit(self._supervisors, query.visit)
+            pieces, on_input = visit.pieces(), visit.tell
+        elif query.doctor is not None:
             pieces = check_up(query.doctor, self._config, self._node, self.core.inventory)
         else:
             attempt_id = query.logs.attempt_id if query.logs else ""
             pieces = answer(self._children, Errand(query, self._node), lambda: self._ended(attempt_id))
         async with aclosing(pieces):
-            await self._uplink.answer(query.id, pieces)
+            await self._uplink.answer(query.id, pieces, on_input)
 
     async def _ended(self, attempt_id: str) -> None:
         while attempt_id in self.core.live_attempts():

@@ -7,11 +7,11 @@ from contextlib import aclosing, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from nodeagent.agent import accounts, pipes, vetting
+from nodeagent.agent import accounts, frames, pipes, vetting
 from nodeagent.agent.accounts import Account
 from nodeagent.agent.assignment import NodeSettings
 from nodeagent.agent.children import Child, Children
-from nodeagent.agent.reader import FRAME, Errand
+from nodeagent.agent.reader import Errand
 from nodeagent.agent.tenants import Tenants
 from nodeagent.errors import RefusedError
 from nodeagent.model import codec
@@ -108,7 +108,7 @@ async def _ask(
     closer = asyncio.ensure_future(ended())
     closer.add_done_callback(lambda _: stdin.close())
     try:
-        while (piece := await _next_piece(stdout, patience)) != Piece():
+        while (piece := await next_piece(stdout, patience)) != Piece():
             yield piece
             if piece.error is not None:
                 return
@@ -121,9 +121,9 @@ async def _ask(
         transport.close()
 
 
-async def _next_piece(stdout: asyncio.StreamReader, patience: float | None) -> Piece:
+async def next_piece(stdout: asyncio.StreamReader, patience: float | None) -> Piece:
     async with asyncio.timeout(patience):
-        header, size = FRAME.unpack(await stdout.readexactly(FRAME.size))
+        header, size = frames.LENGTHS.unpack(await stdout.readexactly(frames.LENGTHS.size))
         if header + size > vetting.MAX_BYTES:
             raise ValueError("the piece is too large")
         return replace(vetting.parse(Piece, await stdout.readexactly(header)), data=await stdout.readexactly(size))

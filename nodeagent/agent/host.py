@@ -16,7 +16,9 @@ def inspect_host(name: str, address: str, simulation: Simulation | None) -> Inve
     cpus = simulation.cpus if simulation else len(psutil.Process().cpu_affinity() or ()) or 1
     memory = simulation.memory_bytes if simulation else psutil.virtual_memory().total
     simulated = simulation is not None
-    return Inventory(name, address, cpus * 1000, memory, simulated=simulated, warning=_warning(), runs_groups=True)
+    return Inventory(
+        name, address, cpus * 1000, memory, simulated=simulated, warning=_warning(), runs_groups=True, takes_visits=True
+    )
 
 
 def interface_variables(address: str) -> dict[str, str]:

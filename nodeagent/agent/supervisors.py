@@ -30,6 +30,7 @@ __all__ = ["Supervisors", "kill_orphans"]
 
 FORMAT = 1  # Of an attempt's folder, and of the lines on its socket.
 _RECORD_FILE = "record.json"
+_SOCKET, _DOOR = "socket", "door"  # For orders and reports, and for visits. An earlier release made no door.
 _MAX_REPORT_BYTES = 32 << 20
 _MAX_UNREAD_BYTES = 32 << 20  # Of orders to a supervisor that its user has stopped.
 _RECONNECT_DELAY = 0.01
@@ -144,6 +145,15 @@ class Supervisors:
                 unkillable = unkillable or last_words.unkillable
             yield replace(last_words, log_ends=last_words.log_ends or report.log_ends, unkillable=unkillable)
 
+    async def knock(self, attempt_id: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter] | None:
+        """A connection for one visit."""
+        if attempt_id not in self._known:
+            return None
+        return await self._connect(self._records / attempt_id, _DOOR, vetting.MAX_BYTES)
+
+    def predates_visits(self, attempt_id: str) -> bool:
+        return attempt_id in self._inherited and not (self._records / attempt_id / _DOOR).exists()
+
     def why_lost(self, attempt_id: str) -> tuple[str, str]:
         """The code and the message for an attempt whose supervisor is gone without a result."""
         if attempt_id in self._inherited and self._is_from_earlier_boot(attempt_id, self._known[attempt_id]):
@@ -169,15 +179,12 @@ class Supervisors:
         stdin_fd, stdin = await pipes.to_child()
         try:
             folder.mkdir(mode=0o700)
-            with socket.socket(socket.AF_UNIX) as listener, _socket_in(folder) as address:
-                listener.bind(address)
-                listener.listen()
+            with _listening(folder, _SOCKET) as listener, _listening(folder, _DOOR) as door:
                 if account:
-                    os.chmod(address, 0o600)
                     give(assignment.record, account)
                     folder.chmod(0o711)
                 write_atomically(folder / _RECORD_FILE, codec.dumps(record))
-                descriptors = [stdin_fd, *(each.fileno() for each in (listener, snapshot) if each)]
+                descriptors = [stdin_fd, *(each.fileno() for each in (listener, door, snapshot) if each)]
                 self._children.start(Child("supervisor", account, assignment.cgroups), descriptors)
             stdin.write(codec.dumps(assignment).encode())
             sync_in_background(folder / _RECORD_FILE, folder, self._records)
@@ -197,7 +204,7 @@ class Supervisors:
         the outer one, which ends the attempt.
         """
         limit = vetting.MAX_BYTES if record.remit else _MAX_REPORT_BYTES
-        while connection := await self._connect(self._records / attempt_id, limit):
+        while connection := await self._connect(self._records / attempt_id, _SOCKET, limit):
             reader, self._writers[attempt_id] = connection
             if order := self._orders.get(attempt_id):
                 self.forward(order)
@@ -247,9 +254,11 @@ class Supervisors:
             return (self._records / attempt_id / _RECORD_FILE).stat().st_mtime < psutil.boot_time()
         return False
 
-    async def _connect(self, folder: Path, limit: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter] | None:
+    async def _connect(
+        self, folder: Path, name: str, limit: int
+    ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter] | None:
         try:
-            with _socket_in(folder) as address:
+            with _socket_in(folder, name) as address:
                 return await asyncio.open_unix_connection(address, limit=limit)
         except (ConnectionError, FileNotFoundError):
             return None
@@ -260,10 +269,19 @@ def _boot_id() -> str:
 
 
 @contextmanager
-def _socket_in(folder: Path) -> Iterator[str]:
-    """A short path to the folder's socket, however long the folder's own is."""
+def _listening(folder: Path, name: str) -> Iterator[socket.socket]:
+    with socket.socket(socket.AF_UNIX) as listener, _socket_in(folder, name) as address:
+        listener.bind(address)
+        os.chmod(address, 0o600)
+        listener.listen(socket.SOMAXCONN)
+        yield listener
+
+
+@contextmanager
+def _socket_in(folder: Path, name: str) -> Iterator[str]:
+    """A short path to a socket in the folder, however long the folder's own is."""
     descriptor = os.open(folder, os.O_PATH)
     try:
-        yield f"/proc/self/fd/{descriptor}/socket"
+        yield f"/proc/self/fd/{descriptor}/{name}"
     finally:
         os.close(descriptor)

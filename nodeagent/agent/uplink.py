@@ -7,12 +7,13 @@ import os
 import random
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any
 
 import grpc
 
 from nodeagent.errors import NodeagentError, UnavailableError
 from nodeagent.model.node import Desired, Observed, Piece, Query
+from nodeagent.model.visit import Input
 from nodeagent.wire.channel import Target, bearer, from_status
 from nodeagent.wire.convert import from_wire, to_wire
 from nodeagent.wire.v1 import control_pb2 as pb
@@ -79,11 +80,13 @@ class Uplink:
         file.flush()
         os.lseek(file.fileno(), 0, os.SEEK_SET)
 
-    async def answer(self, query_id: str, pieces: AsyncIterator[Piece]) -> None:
-        """Returns once all is sent, or nobody listens any more."""
+    async def answer(
+        self, query_id: str, pieces: AsyncIterator[Piece], on_input: Callable[[Input], None] | None = None
+    ) -> None:
+        """Returns once all is sent, or nobody listens any more. `on_input` is for a visit."""
         try:
             async with self._dial() as (stub, metadata):
-                call = stub.Answer(metadata=(*metadata, ("query-id", query_id)))
+                call: Any = (stub.Converse if on_input else stub.Answer)(metadata=(*metadata, ("query-id", query_id)))
 
                 async def send() -> None:
                     async for piece in pieces:
@@ -92,7 +95,11 @@ class Uplink:
 
                 sender = asyncio.create_task(send())
                 try:
-                    await call
+                    if on_input is None:
+                        await call
+                    else:
+                        async for message in call:
+                            on_input(from_wire(Input, message))
                 finally:
                     sender.cancel()
                     await asyncio.gather(sender, return_exceptions=True)

@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Literal, overload
 
 from nodeagent.backends.describe import StrPath, describe
 from nodeagent.backends.executor import DASHBOARD_PORT, Executor, RayStatus
-from nodeagent.backends.forwarding import PortForward
 from nodeagent.backends.runtime_env import Source
 from nodeagent.backends.work import Kind, require_name
+from nodeagent.client.forwarding import PortForward
 from nodeagent.errors import NodeagentError, NotFoundError, RefusedError
 from nodeagent.model.status import JobState
 

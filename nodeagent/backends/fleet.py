@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
-from urllib.parse import urlsplit
 
 from nodeagent.backends import jobs_api
 from nodeagent.backends.executor import DASHBOARD_PORT, MASK, Executor, RayStatus, in_use, not_found
@@ -17,13 +16,12 @@ from nodeagent.backends.fleet_job import fleet_job
 from nodeagent.backends.jobs_api import JobsApi
 from nodeagent.backends.work import Kind, Work
 from nodeagent.client.client import Client
-from nodeagent.errors import NotFoundError, RefusedError, UnavailableError
+from nodeagent.errors import NodeagentError, NotFoundError, RefusedError, UnavailableError
 from nodeagent.model import codec
 from nodeagent.model.options import read_layer
 from nodeagent.model.status import JobState, JobStatus
 from nodeagent.wire.v1 import coordinator_pb2 as pb
 
-_GCS_PORT = 6379
 _NOT_FLAGS = {"name", "ray", "shell", "setup", "array"}  # RayJob and RayCluster decide these.
 
 
@@ -148,16 +146,10 @@ class FleetExecutor(Executor):
 
 
 def _connect(client: Client, job: RayStatus, port: int) -> socket.socket:
-    """Ray's usual ports stand for the ones that this cluster has leased."""
     try:
-        variables = client.ray_env(job.id)
-        head, dashboard = urlsplit(f"//{variables['RAY_ADDRESS']}"), urlsplit(variables["RAY_API_SERVER_ADDRESS"])
-        leased = {_GCS_PORT: head.port, DASHBOARD_PORT: dashboard.port}.get(port) or port
-        stream = socket.create_connection((head.hostname, leased), timeout=10)
-    except (RefusedError, OSError) as error:
+        return client.connect(job.id, port)
+    except NodeagentError as error:
         raise UnavailableError(f"port {port} of the head of {job.name} cannot be reached: {error}") from None
-    stream.settimeout(None)
-    return stream
 
 
 def _own(client: Client, *, all: bool) -> list[RayStatus]:

@@ -5,9 +5,9 @@ import sys
 from contextlib import suppress
 
 from nodeagent.backends.executor import DASHBOARD_PORT
-from nodeagent.backends.forwarding import PortForward
 from nodeagent.backends.targets import find_target
 from nodeagent.backends.work import Kind
+from nodeagent.client.forwarding import PortForward
 from nodeagent.errors import NodeagentError, UnavailableError
 
 

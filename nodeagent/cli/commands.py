@@ -2,7 +2,7 @@
 
 import click
 
-from nodeagent.cli import access, daemons, doctor, fleet, install, jobs, launch, local, ray, replay, venv
+from nodeagent.cli import access, daemons, doctor, fleet, inside, install, jobs, launch, local, ray, replay, venv
 from nodeagent.cli.targets import add_target
 from nodeagent.errors import NodeagentError, RefusedError
 
@@ -30,6 +30,7 @@ def completion(shell: str) -> None:
 for command in (
     *launch.COMMANDS,
     *jobs.COMMANDS,
+    *inside.COMMANDS,
     *fleet.COMMANDS,
     *install.COMMANDS,
     *access.COMMANDS,

@@ -20,7 +20,7 @@ Output = Iterator[tuple[str, "LogChunk"]]  # Each with its job's id, if there ar
 
 def follow(client: "Client", job: "JobStatus", cancel_on: Sequence[signal.Signals], keep_in: Path | None) -> int:
     """Returns the code to exit with. `keep_in` is a folder for copies of the logs."""
-    canceller = _Canceller(client, job, cancel_on)
+    canceller = Canceller(client, job, cancel_on)
     try:
         if is_array(job):
             from nodeagent.cli.arrays import ArrayOutput
@@ -91,7 +91,7 @@ def is_array(job: "JobStatus") -> bool:
     return job.id == job.array_id
 
 
-class _Canceller:
+class Canceller:
     """The first signal cancels the job, and the output goes on to its end. A Ctrl-C after that leaves at once."""
 
     def __init__(self, client: "Client", job: "JobStatus", signals: Sequence[signal.Signals]) -> None:

@@ -32,9 +32,10 @@ _file = click.option(
 @_file
 @job_flags_except()
 @click.option("--simulate", metavar="NxG[:PROFILE]", help="Use an embedded fleet of N nodes with G made-up GPUs each.")
+@click.option("--tty", is_flag=True, help="Give the first worker this terminal, as for: run --tty -- bash")
 @_dry_run
 @_command
-def run(command: Sequence[str], file: Path | None, simulate: str | None, dry_run: bool, **flags: Any) -> int:
+def run(command: Sequence[str], file: Path | None, simulate: str | None, tty: bool, dry_run: bool, **flags: Any) -> int:
     """Run a job, show its output, and exit with its code.
 
     Ctrl-C cancels the job. With no fleet up, an embedded one runs it in place, on this machine's GPUs.
@@ -52,6 +53,11 @@ def run(command: Sequence[str], file: Path | None, simulate: str | None, dry_run
         with Client.embedded(simulate, progress=say) as client:
             client._sender.forced_flags.clear()
             return _rehearse(client, command, file, given(flags))
+    if tty:
+        from nodeagent.cli.interactive import attend, this_terminal
+
+        with connect() if on_a_fleet else Client.embedded(simulate, progress=say) as client:
+            return attend(client, client._submit_with(this_terminal(), command, file, **given(flags)))
     if on_a_fleet:
         client = connect()
         return follow(client, client.submit(command, file=file, **given(flags)), [signal.SIGINT], keep_in=None)

@@ -6,6 +6,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, Self
 
@@ -15,15 +16,21 @@ from nodeagent.client.locating import Locate, default_fleet
 from nodeagent.client.sender import Sender, secrets_of
 from nodeagent.errors import RefusedError, UnavailableError
 from nodeagent.model.options import as_flag, read_layer
-from nodeagent.model.spec import LastingCluster
+from nodeagent.model.spec import LastingCluster, Terminal, validate_command
 from nodeagent.model.tables import closest
 from nodeagent.model.units import natural_order, parse_duration
-from nodeagent.wire.convert import from_wire, to_bytes
+from nodeagent.wire.convert import from_wire, to_bytes, to_wire
 from nodeagent.wire.v1 import coordinator_pb2 as pb
 from nodeagent.wire.v1 import job_pb2
 
 if TYPE_CHECKING:
+    import socket
+    from subprocess import CompletedProcess
+
+    from nodeagent.client.forwarding import PortForward
+    from nodeagent.client.visit import Visit
     from nodeagent.model.overview import Usage
+    from nodeagent.model.stacks import StackGroup
     from nodeagent.model.status import (
         Credential,
         Finding,
@@ -191,6 +198,53 @@ class Client:
         )
         return target
 
+    def exec(
+        self,
+        job: str | JobStatus,
+        command: Sequence[str],
+        *,
+        group: str | None = None,
+        rank: int | None = None,
+        input: bytes = b"",
+    ) -> CompletedProcess[bytes]:
+        """Runs `command` as a worker of a running job was run, and returns its exit code and all that it wrote."""
+        from io import BytesIO
+        from subprocess import CompletedProcess
+
+        if isinstance(command, str):
+            raise RefusedError("the command must be a list of arguments", hint='["bash", "-c", LINE]')
+        validate_command(words := [str(word) for word in command])
+        with self._visit(job, words, group, rank) as visit:
+            visit.feed(BytesIO(input).read)
+            outputs = list(visit)
+        stdout, stderr = (b"".join(o.data for o in outputs if o.is_stderr == wanted) for wanted in (False, True))
+        return CompletedProcess(words, outputs[-1].exit_code, stdout, stderr)
+
+    def connect(
+        self, job: str | JobStatus, port: int, *, group: str | None = None, rank: int | None = None
+    ) -> socket.socket:
+        """A connection to a port that a running job listens on, on that worker's node. It outlives this client."""
+        from nodeagent.client.visit import Visit
+
+        request = pb.ForwardRequest(job=_name(job), port=_port(port, least=1), **_worker(group, rank))
+        return Visit(self._connection, request).as_socket()
+
+    def forward(
+        self, job: str | JobStatus, port: int, *, local_port: int = 0, group: str | None = None, rank: int | None = None
+    ) -> PortForward:
+        """Leads `local_port` of 127.0.0.1, or a free one, to where `connect` goes, until the result is closed."""
+        from nodeagent.client.forwarding import PortForward
+
+        found, port = self.status(job), _port(port, least=1)
+        return PortForward(_port(local_port, least=0), lambda: self.connect(found, port, group=group, rank=rank))
+
+    def stacks(self, job: str | JobStatus) -> list[StackGroup]:
+        """What each Python of a running job is doing. Those that are alike are grouped, and the odd one comes first."""
+        from nodeagent.model.stacks import Stack, group_alike
+
+        found = self._connection.stream("GetStacks", pb.JobRequest(job=_name(job)))
+        return group_alike(from_wire(Stack, each) for each in found)
+
     def nodes(self) -> list[NodeStatus]:
         return [_result(node) for node in self._connection.stream("ListNodes", pb.ListRequest())]
 
@@ -323,6 +377,32 @@ class Client:
             self.cancel(self._job_call("SubmitJob", request))  # It may have arrived, and nobody would know its id.
             raise
 
+    def _submit_with(self, terminal: Terminal, command: Sequence[str], file: Path | None, **flags: Any) -> JobStatus:
+        """A job for a person to attend, so it is never retried."""
+        if not self._connection.call("GetFleet", pb.GetFleetRequest).has_terminals:
+            raise RefusedError("the coordinator is too old for --tty", hint="upgrade it")
+        if again := [name for name in ("retries", "fault_retries", "preemptible") if flags.get(name)]:
+            raise RefusedError(f"--tty cannot be combined with {as_flag(again[0])}: the job runs once")
+        once = {"retries": 0, "fault_retries": 0, "preemptible": False}
+        job = self._sender.draft(command, Path(), flags | once, file=file)
+        return self._submit(replace(job, spec=replace(job.spec, terminal=terminal)))
+
+    def _visit(
+        self,
+        job: str | JobStatus,
+        command: Sequence[str],
+        group: str | None = None,
+        rank: int | None = None,
+        terminal: Terminal | None = None,
+    ) -> Visit:
+        from nodeagent.client.visit import Visit
+
+        screen = to_wire(job_pb2.Terminal, terminal) if terminal else None
+        request = pb.ExecRequest(
+            job=_name(job), command=map(to_bytes, command), terminal=screen, **_worker(group, rank)
+        )
+        return Visit(self._connection, request)
+
     def _job_call(self, method: str, request: object) -> JobStatus:
         status: JobStatus = _result(self._connection.call(method, lambda: request))
         return status
@@ -343,6 +423,18 @@ def read_states(typed: Sequence[str] | str) -> Sequence[str]:
     if wrong := [word for word in words if word not in list(JobState)]:
         raise RefusedError(f"{wrong[0]!r:.80} is not a state of a job", hint=closest(wrong[0], map(str, JobState)))
     return words
+
+
+def _worker(group: str | None, rank: int | None) -> dict[str, Any]:
+    if rank is not None and (type(rank) is not int or not 0 <= rank < 2**31):
+        raise RefusedError(f"a rank is a whole number from 0, not {rank!r:.80}")
+    return {"group": group and _name(group), "rank": rank}
+
+
+def _port(port: int, least: int) -> int:
+    if type(port) is not int or not least <= port <= 65535:
+        raise RefusedError(f"a port is a whole number from {least} to 65535, not {port!r:.80}")
+    return port
 
 
 def _target(text: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import grpc
 
 from nodeagent.client.locating import Locate
-from nodeagent.errors import UnavailableError
+from nodeagent.errors import NodeagentError, UnavailableError
 from nodeagent.wire.channel import bearer, from_status
 from nodeagent.wire.v1.coordinator_pb2_grpc import CoordinatorStub
 
@@ -26,6 +26,24 @@ class Connection:
 
     def close(self) -> None:
         self._channel.close()
+
+    def another(self) -> "Connection":
+        """To the same coordinator. It keeps quiet about any wait."""
+        return Connection(self._locate, lambda sentence: None)
+
+    def converse(self, method: str, requests: Callable[[], Iterator[object]]) -> Any:
+        """A call in both directions, once its first response has come. `requests` is asked anew at each try."""
+
+        def start() -> Iterator[Any]:
+            next(call := self._invoke(method, requests()), None)
+            yield call
+
+        return next(self._retried(start, _PATIENCE, resumable=False))
+
+    def explain(self, error: grpc.RpcError) -> NodeagentError:
+        if error.code() in _AWAY:
+            return UnavailableError(f"the connection to the coordinator at {self.target.address} broke")
+        return from_status(error.code(), error.details() or "")
 
     def call(self, method: str, request: Callable[[], object]) -> Any:
         """Every unary call is safe to repeat."""
@@ -72,7 +90,7 @@ class Connection:
                     time.sleep(_PAUSE)
                     continue
                 if error.code() not in _AWAY:
-                    raise from_status(error.code(), error.details() or "") from None
+                    raise self.explain(error) from None
             if away_since is None:
                 away_since = time.monotonic()
                 self._progress("waiting for the coordinator; jobs run on without it")

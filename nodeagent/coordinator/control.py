@@ -15,6 +15,7 @@ from nodeagent.model.node import Desired, Observed, Piece
 from nodeagent.wire.convert import from_wire, to_wire
 from nodeagent.wire.server import Context
 from nodeagent.wire.v1 import control_pb2 as pb
+from nodeagent.wire.v1 import visit_pb2
 from nodeagent.wire.v1.control_pb2_grpc import ControlServicer
 
 log = logging.getLogger(__name__)
@@ -78,10 +79,12 @@ class ControlService(ControlServicer):
             yield pb.Piece(data=data)
 
     async def Answer(self, requests: AsyncIterator[pb.Piece], context: Context) -> pb.AnswerResponse:
-        query_id = dict(context.invocation_metadata() or ()).get("query-id", "")
-        pieces = (from_wire(Piece, piece) async for piece in requests)
-        await self._fleet.links.deliver(calling_node(), str(query_id), pieces)
+        await self._fleet.links.deliver(calling_node(), _query_id(context), _pieces(requests))
         return pb.AnswerResponse()
+
+    async def Converse(self, requests: AsyncIterator[pb.Piece], context: Context) -> AsyncIterator[visit_pb2.Input]:
+        async for message in self._fleet.links.converse(calling_node(), _query_id(context), _pieces(requests)):
+            yield to_wire(visit_pb2.Input, message)
 
     async def RenewCertificate(
         self, request: pb.RenewCertificateRequest, context: Context
@@ -94,6 +97,14 @@ class ControlService(ControlServicer):
         core = self._fleet.core
         specs = [job.spec for job in core.nodes[name].jobs.values()] if name in core.nodes else []
         return {spec.code.snapshot for spec in (*specs, *core.prefetches.specs_for(name))}
+
+
+def _query_id(context: Context) -> str:
+    return str(dict(context.invocation_metadata() or ()).get("query-id", ""))
+
+
+def _pieces(requests: AsyncIterator[pb.Piece]) -> AsyncIterator[Piece]:
+    return (from_wire(Piece, piece) async for piece in requests)
 
 
 def _observed(message: pb.Observed, speaker: str | None) -> Observed:

@@ -6,8 +6,9 @@ from nodeagent.coordinator.core import Core
 from nodeagent.errors import RefusedError
 from nodeagent.model.node import Inventory, Observed
 from nodeagent.model.spec import JobSpec, validate
-from nodeagent.model.units import natural_order
+from nodeagent.model.units import listed, natural_order
 from nodeagent.scheduler.admission import admit
+from nodeagent.scheduler.filters import suits_node
 from nodeagent.scheduler.limits import within_limits
 
 
@@ -24,6 +25,8 @@ def check_job(core: Core, user: str, spec: JobSpec, secrets: Mapping[str, str]) 
         blind = [node for node in core.members if node.inventory.problem and not node.inventory.gpus]
         if first := min(blind, key=lambda node: natural_order(node.name), default=None):
             raise RefusedError(f"the GPUs of {first.name} cannot be read: {first.inventory.problem}")
+    if spec.terminal:
+        _require_terminals(core, spec)
     admit(spec, floor)
     return within_limits(spec, user, core.settings.policy.limits(user), floor)
 
@@ -38,6 +41,15 @@ def check_newcomer(core: Core, newcomer: Observed) -> None:
             raise RefusedError(f"an agent named {name} is already connected", hint="another --name")
         if shared := uuids & _present(node.inventory):
             raise RefusedError(f"{min(shared)} already belongs to {node.name}", hint="other --gpus for each agent")
+
+
+def _require_terminals(core: Core, spec: JobSpec) -> None:
+    def may_get_it(node: Inventory) -> bool:
+        return any(suits_node(group.shape, node.name, node.labels) for group in spec.groups)
+
+    if old := [node.name for node in core.members if not node.inventory.takes_visits and may_get_it(node.inventory)]:
+        hint = "upgrade there, or choose other nodes with --on-node or --exclude-node"
+        raise RefusedError(f"the agent on {listed(sorted(old, key=natural_order))} is too old for --tty", hint)
 
 
 def _same_agent(one: Observed, other: Observed) -> bool:

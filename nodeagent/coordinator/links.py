@@ -9,12 +9,14 @@ from typing import Any
 
 from nodeagent.errors import NodeagentError, NotFoundError, UnavailableError
 from nodeagent.model.node import Piece, Query
+from nodeagent.model.visit import Input
 
 
 @dataclass
 class _Answer:
     """Hands the node's stream straight to the asker, so that a slow asker slows the node and nothing piles up."""
 
+    inputs: asyncio.Queue[Input | None] | None = None  # For a visit. None ends it.
     pieces: asyncio.Future[AsyncIterable[Piece] | None] = field(default_factory=asyncio.Future)
     finished: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -62,12 +64,14 @@ class Links:
                 while node not in self.connected:
                     await self._arrival.wait()
 
-    async def ask(self, node: str, **question: Any) -> AsyncGenerator[Piece]:
+    async def ask(
+        self, node: str, inputs: asyncio.Queue[Input | None] | None = None, **question: Any
+    ) -> AsyncGenerator[Piece]:
         """The node's answer to a query with these fields. It is whole if this ends without an error."""
         offline = UnavailableError(f"{node} is offline", hint="again once `nodeagent nodes` shows it as ready")
         if (link := self.connected.get(node)) is None:
             raise offline
-        query, answer = Query(secrets.token_hex(16), **question), _Answer()
+        query, answer = Query(secrets.token_hex(16), **question), _Answer(inputs)
         self._answers[query.id] = link.answers[query.id] = answer
         link.outbox.put_nowait(query)
         try:
@@ -81,11 +85,26 @@ class Links:
             raise offline
         finally:
             answer.finished.set()
+            if inputs is not None:
+                while not inputs.empty():
+                    inputs.get_nowait()
+                inputs.put_nowait(None)
             del self._answers[query.id], link.answers[query.id]
 
     async def deliver(self, node: str | None, query_id: str, pieces: AsyncIterable[Piece]) -> None:
         """Returns when the asker has read all that it wants."""
+        if answer := self._hand_over(node, query_id, pieces):
+            await answer.finished.wait()
+
+    async def converse(self, node: str | None, query_id: str, pieces: AsyncIterable[Piece]) -> AsyncGenerator[Input]:
+        """Delivers, and gives the asker's input until then."""
+        if (answer := self._hand_over(node, query_id, pieces)) and answer.inputs is not None:
+            while (message := await answer.inputs.get()) is not None:
+                yield message
+
+    def _hand_over(self, node: str | None, query_id: str, pieces: AsyncIterable[Piece]) -> _Answer | None:
         asked = self._answers if node is None else link.answers if (link := self.connected.get(node)) else {}
         if (answer := asked.get(query_id)) and not answer.pieces.done():
             answer.pieces.set_result(pieces)
-            await answer.finished.wait()
+            return answer
+        return None

@@ -19,20 +19,21 @@ from nodeagent.coordinator.keyring import Keyring
 from nodeagent.coordinator.node import Node
 from nodeagent.coordinator.overview import Overviews
 from nodeagent.coordinator.prefetching import prefetch_venvs
+from nodeagent.coordinator.visit_service import VisitService
 from nodeagent.errors import RefusedError
 from nodeagent.model.net import join_address
 from nodeagent.model.spec import JobSpec
 from nodeagent.model.status import JobState, JobStatus, LogChunk
 from nodeagent.model.units import natural_order
 from nodeagent.wire.channel import CHUNK_BYTES
-from nodeagent.wire.convert import from_bytes, from_wire, to_wire
+from nodeagent.wire.convert import from_bytes, from_wire, optional, to_wire
 from nodeagent.wire.server import Context
 from nodeagent.wire.v1 import coordinator_pb2 as pb
 from nodeagent.wire.v1 import job_pb2
 from nodeagent.wire.v1.coordinator_pb2_grpc import CoordinatorServicer
 
 
-class CoordinatorService(CredentialService, InsightService, CoordinatorServicer):
+class CoordinatorService(CredentialService, InsightService, VisitService, CoordinatorServicer):
     def __init__(
         self,
         fleet: Fleet,
@@ -54,6 +55,7 @@ class CoordinatorService(CredentialService, InsightService, CoordinatorServicer)
             shared_outputs=self._fleet.core.settings.output_root is not None,
             user=caller().name,
             role=pb.ROLE_ADMIN if caller().is_admin else pb.ROLE_MEMBER,
+            has_terminals=True,
         )
 
     async def CheckJob(self, request: pb.CheckJobRequest, context: Context) -> pb.CheckJobResponse:
@@ -91,8 +93,8 @@ class CoordinatorService(CredentialService, InsightService, CoordinatorServicer)
         return self._detail(self._fleet.find(name))
 
     async def UpdateJob(self, request: pb.UpdateJobRequest, context: Context) -> job_pb2.JobStatus:
-        name, time_limit = self._own_id(request.job), _optional(request, "time_limit")
-        change = UpdateRequested(name, time_limit, request.release, _optional(request, "priority"))
+        name, time_limit = self._own_id(request.job), optional(request, "time_limit")
+        change = UpdateRequested(name, time_limit, request.release, optional(request, "priority"))
         admin.update(self._fleet, change, limited=not caller().is_admin)
         return self._detail(self._fleet.find(name))
 
@@ -101,13 +103,13 @@ class CoordinatorService(CredentialService, InsightService, CoordinatorServicer)
             job_pb2.JobState.Name(state) for state in request.states if state in job_pb2.JobState.values() and state
         )
         states = frozenset(JobState[name.removeprefix("JOB_STATE_")] for name in names)
-        wanted = listing.Filter(request.all, states, *(_optional(request, name) for name in ("user", "name", "array")))
+        wanted = listing.Filter(request.all, states, *(optional(request, name) for name in ("user", "name", "array")))
         async for job, status in listing.jobs(self._fleet, wanted, caller().name):
             yield _shown(job, status)
 
     async def ReadLogs(self, request: pb.ReadLogsRequest, context: Context) -> AsyncIterator[job_pb2.LogChunk]:
         job = self._own(request.job)
-        group, rank, number = (_optional(request, name) for name in ("group", "rank", "attempt"))
+        group, rank, number = (optional(request, name) for name in ("group", "rank", "attempt"))
         resume = [from_wire(LogChunk, position) for position in request.resume]
         chunks = logs.read_logs(
             self._fleet, job.id, number=number, group=group, rank=rank, follow=request.follow, resume=resume
@@ -117,7 +119,7 @@ class CoordinatorService(CredentialService, InsightService, CoordinatorServicer)
                 yield to_wire(job_pb2.LogChunk, chunk)
 
     async def ReadFiles(self, request: pb.ReadFilesRequest, context: Context) -> AsyncIterator[pb.ReadFilesResponse]:
-        path, number = from_bytes(request.path), _optional(request, "attempt")
+        path, number = from_bytes(request.path), optional(request, "attempt")
         archives = relay.read_files(self._fleet, self._own(request.job).id, path, request.node or None, number)
         async with aclosing(archives):
             async for node, data in archives:
@@ -132,14 +134,14 @@ class CoordinatorService(CredentialService, InsightService, CoordinatorServicer)
             yield to_wire(pb.GpuStatus, gpu)
 
     async def DrainNode(self, request: pb.DrainNodeRequest, context: Context) -> pb.NodeStatus:
-        gpu, deadline = _optional(request, "gpu"), _optional(request, "deadline")
+        gpu, deadline = optional(request, "gpu"), optional(request, "deadline")
         _note_node(request)
         node = admin.drain(self._fleet, request.node, gpu, caller().name, request.reason, deadline)
         return to_wire(pb.NodeStatus, node.status(time.time()))
 
     async def ResumeNode(self, request: pb.NodeRequest, context: Context) -> pb.NodeStatus:
         _note_node(request)
-        node = admin.resume(self._fleet, request.node, _optional(request, "gpu"))
+        node = admin.resume(self._fleet, request.node, optional(request, "gpu"))
         return to_wire(pb.NodeStatus, node.status(time.time()))
 
     async def ForgetNode(self, request: pb.NodeRequest, context: Context) -> pb.ForgetNodeResponse:
@@ -193,9 +195,6 @@ class CoordinatorService(CredentialService, InsightService, CoordinatorServicer)
         address = join_address(host, first.port or 0)
         return pb.GetRayClusterResponse(address=address, dashboard_url=dashboard, token=job.ray_token)
 
-    def _own(self, name: str) -> Job:
-        return caller().require_own(self._fleet.job(name, caller().name))
-
     def _own_id(self, name: str) -> str:
         """A job's or an array's."""
         found = self._fleet.find(name, caller().name)
@@ -222,10 +221,6 @@ def _whose_venvs() -> str | None:
 
 def _note_node(request: pb.NodeRequest | pb.DrainNodeRequest) -> None:
     caller().notes["node"] = request.node + (f":{request.gpu}" if request.gpu else "")
-
-
-def _optional(request: Any, name: str) -> Any:
-    return getattr(request, name) if request.HasField(name) else None
 
 
 def _secrets(sent: Mapping[str, bytes]) -> dict[str, str]:

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 
 from nodeagent.model.attempt import Order, Report
 from nodeagent.model.gpu import Gpu, GpuFault, GpuLoad, XidCount
+from nodeagent.model.stacks import Stack
 from nodeagent.model.status import Finding
 from nodeagent.model.venv import VenvInfo
+from nodeagent.model.visit import VisitQuery
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Inventory:
     labels: Mapping[str, str] = field(default_factory=dict)
     unhealthy: str | None = None  # What the admin's health script said when it failed. The node then takes no new work.
     runs_groups: bool = False  # False from an older agent, which would run the first group's command for every group.
+    takes_visits: bool = False  # False from an older agent, which lets nobody into a job, and gives none a terminal.
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,9 @@ class LogsQuery:
     offsets: Mapping[str, int] = field(default_factory=dict)  # Where to resume, by name.
     follow: bool = False
     names: tuple[str, ...] = ()  # Only these, if any are given: one group's, in a job of several.
+    tail: int = 0  # If not 0: a log with no offset starts at a line in its last so many bytes.
+    containing: str = ""  # If not empty: only the lines that have this text, in any ASCII case. Not with `follow`.
+    eager: bool = False  # Do not wait for the end of a line: someone is typing it.
 
     def wants(self, name: str) -> bool:
         return self.name in (None, name) and (not self.names or name in self.names)
@@ -94,7 +100,7 @@ class DoctorQuery:
 
 @dataclass(frozen=True)
 class Query:
-    """Asks a node for logs, files, a check-up or else its venvs. It answers on a connection of its own."""
+    """Asks a node for logs, files, a visit, a check-up or else its venvs. It answers on a connection of its own."""
 
     id: str
     logs: LogsQuery | None = None
@@ -102,6 +108,7 @@ class Query:
     prune: bool = False  # Evict the idle venvs, and answer with those.
     doctor: DoctorQuery | None = None
     user: str | None = None  # Whose venvs. None is everyone's.
+    visit: VisitQuery | None = None
 
 
 @dataclass(frozen=True)
@@ -110,8 +117,10 @@ class Piece:
 
     data: bytes = field(default=b"", repr=False)
     name: str = ""  # The log that `data` belongs to, and where in it.
-    offset: int = 0
+    offset: int = 0  # In a visit: how many more bytes of input the job has taken.
     venv: VenvInfo | None = None
     error: str | None = None  # Ends the answer.
     absent: bool = False  # With an error: only that this node does not have what was asked for.
     finding: Finding | None = None
+    exit_code: int | None = None
+    stack: Stack | None = None

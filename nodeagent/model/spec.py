@@ -1,7 +1,7 @@
 """What a user asks for."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 
@@ -98,6 +98,13 @@ class Array:
 
 
 @dataclass(frozen=True)
+class Terminal:
+    rows: int = 24
+    columns: int = 80
+    kind: str = ""  # As $TERM has it.
+
+
+@dataclass(frozen=True)
 class JobSpec:
     name: str
     groups: tuple[GroupSpec, ...]
@@ -121,6 +128,7 @@ class JobSpec:
     after_any: tuple[str, ...] = ()  # and those that must only end.
     array: Array | None = None
     venv_digest: str = ""  # Equal for jobs that most likely have the same venvs. It only guides placement.
+    terminal: Terminal | None = None  # The first worker runs in one, and its log is what that shows.
 
     @property
     def group(self) -> GroupSpec:
@@ -151,11 +159,26 @@ def validate(spec: JobSpec, secrets: Mapping[str, str]) -> None:
     if (head := spec.outside_head) is not None:
         found = re.fullmatch(r"(?:[\w.-]{1,253}|\[[0-9a-fA-F:.]+\]):(\d{1,5})", head, re.ASCII)
         _require(found and 0 < int(found[1]) < 65536, f"--address must be a Ray head's HOST:PORT, not {head[:80]!r}")
+    validate_terminal(spec.terminal)
+    _require(not (spec.terminal and (spec.array or spec.cluster)), "--tty is for one job with a command, not an array")
     _validate_groups(spec)
     _validate_life(spec)
     _validate_turn(spec)
     _validate_paths(spec)
     _validate_text(spec, secrets)
+
+
+def validate_command(command: Sequence[str]) -> None:
+    _require(command and command[0], "there is no command to run")
+    _require(sum(len(word) + 1 for word in command) <= MAX_TEXT_BYTES, "the command is over the limit of 1 MiB")
+    for argument in command:
+        _validate_string(argument, "an argument")
+
+
+def validate_terminal(terminal: Terminal | None) -> None:
+    if terminal:
+        _require(0 <= terminal.rows < 65536 > terminal.columns >= 0, "a terminal has at most 65535 rows and columns")
+        _require(len(terminal.kind) <= 128 and terminal.kind.isprintable(), f"TERM cannot be {terminal.kind!r:.80}")
 
 
 def validate_variables(variables: Mapping[str, str]) -> None:

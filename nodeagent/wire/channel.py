@@ -82,5 +82,7 @@ def to_status(error: NodeagentError) -> tuple[grpc.StatusCode, str]:
 
 
 def from_status(code: grpc.StatusCode, details: str) -> NodeagentError:
+    if code is grpc.StatusCode.UNIMPLEMENTED:
+        return RefusedError("the coordinator is too old for that", hint="upgrade it")
     message, _, hint = details.partition("\n  try: ")
     return next((kind for kind, known in _CODES.items() if known is code), NodeagentError)(message, hint or None)

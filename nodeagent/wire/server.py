@@ -2,10 +2,10 @@
 
 import functools
 import hmac
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from contextlib import AbstractContextManager, aclosing, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -30,7 +30,7 @@ class Guard(Protocol):
         """Raises UnknownCallerError before a stranger's request is even read."""
 
     def admit(self, call: Call) -> AbstractContextManager[Callable[[], None]]:
-        """Lasts as long as the call, and gives a check to make before each response."""
+        """Lasts as long as the call, and gives a check to make before each response and each later request."""
 
 
 @dataclass(frozen=True)
@@ -111,9 +111,27 @@ async def _unary(admit: Any, method: Any, request: object, context: Context) -> 
 async def _streaming(admit: Any, method: Any, request: object, context: Context) -> AsyncIterator[Any]:
     try:
         with admit(context) as check:
+            request = _Checked(request, check) if isinstance(request, AsyncIterable) else request
             async with aclosing(method(request, context)) as responses:
                 async for response in responses:
                     check()
                     yield response
     except NodeagentError as error:
         await context.abort(*to_status(error))
+
+
+class _Checked:
+    """A stream's requests. Someone who is revoked must not go on typing into a job, even with nothing coming back."""
+
+    def __init__(self, requests: AsyncIterable[Any], check: Callable[[], None]) -> None:
+        self._requests, self._check, self._begun = aiter(requests), check, False
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        request = await anext(self._requests)
+        if self._begun:
+            self._check()
+        self._begun = True
+        return request

@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from nodeagent import RefusedError, UnavailableError
-from nodeagent.backends.forwarding import PortForward
+from nodeagent.client.forwarding import PortForward
 
 
 def shouting():

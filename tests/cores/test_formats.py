@@ -14,15 +14,23 @@ from nodeagent.coordinator.events import Submitted
 from nodeagent.coordinator.job import Job
 from nodeagent.coordinator.node import NodeRecord
 from nodeagent.coordinator.store import MIGRATIONS, Store
-from nodeagent.model import codec, gpu, node, status
+from nodeagent.model import codec, gpu, node, overview, status, visit
 from nodeagent.model.spec import JobSpec
 from nodeagent.wire.convert import from_wire, to_wire
-from nodeagent.wire.v1 import agent_pb2, control_pb2, coordinator_pb2, job_pb2
+from nodeagent.wire.v1 import agent_pb2, control_pb2, coordinator_pb2, job_pb2, visit_pb2
 
 ON_THE_WIRE = {
     agent_pb2: [gpu.GpuReading, node.NodeEvent],
     control_pb2: [node.Observed, node.Desired, node.Query, node.Piece],
-    coordinator_pb2: [status.NodeStatus, status.GpuStatus, status.VenvStatus, status.PrefetchStatus],
+    coordinator_pb2: [
+        status.NodeStatus,
+        status.GpuStatus,
+        status.VenvStatus,
+        status.PrefetchStatus,
+        overview.Overview,
+        overview.Usage,
+    ],
+    visit_pb2: [visit.Input],
     job_pb2: [status.JobStatus, status.LogChunk],
 }
 

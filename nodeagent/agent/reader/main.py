@@ -1,12 +1,12 @@
 """Carries out one errand."""
 
-import json
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from nodeagent.agent.reader import FRAME, Errand
+from nodeagent.agent import frames
+from nodeagent.agent.reader import Errand
 from nodeagent.agent.reader.files import send_files
 from nodeagent.agent.reader.logs import read_logs
 from nodeagent.errors import NodeagentError, NotFoundError
@@ -19,8 +19,7 @@ def read(answer_fd: int) -> None:
     with suppress(BrokenPipeError), open(answer_fd, "wb") as pipe:
 
         def send(piece: Piece) -> None:
-            header = json.dumps({**vars(piece), "data": None}, default=vars).encode()
-            pipe.writelines([FRAME.pack(len(header), len(piece.data)), header, piece.data])
+            pipe.write(frames.pack(piece))
             pipe.flush()
 
         try:

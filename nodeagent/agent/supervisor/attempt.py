@@ -11,6 +11,7 @@ from nodeagent.agent.assignment import KILLED, Assignment
 from nodeagent.agent.leases import Leases
 from nodeagent.agent.supervisor import affinity, ending, endpoints, family, prepare, provision, ray_node, variables
 from nodeagent.agent.supervisor.confinement import Confinement
+from nodeagent.agent.supervisor.door import Door, Setting
 from nodeagent.agent.supervisor.limits import Lease, Silence, TimeLimit
 from nodeagent.agent.supervisor.logs import Log
 from nodeagent.agent.supervisor.reactor import Lines, Reactor, now
@@ -22,6 +23,7 @@ from nodeagent.model import codec
 from nodeagent.model.attempt import SETUP_LOG, Bundle, Goal, Order, Phase, Report
 from nodeagent.model.net import join_address
 from nodeagent.model.resolution import by_group, merged
+from nodeagent.model.spec import Terminal
 from nodeagent.raynode import ray_temp_dir
 
 _STACKS_PATIENCE = 4.0
@@ -41,6 +43,7 @@ class Supervisor:
         leases: Leases,
         confinement: Confinement,
         listener_fd: int,
+        door_fd: int,
         snapshot_fd: int | None,
         guard_gone: int,
     ) -> None:
@@ -57,6 +60,7 @@ class Supervisor:
         self._reporter = reporter = Reporter(assignment, reactor, listener_fd, report, self._on_order)
         self._silence = Silence(reactor, reporter, spec.stall, assignment.workspace.progress)
         self._workers = Workers(assignment, reactor, reporter, self._silence.on_output)
+        self._door = Door(assignment, reactor, self._workers, door_fd)
         self._time_limit = TimeLimit(reactor, reporter, spec.warning, self._workers.warn)
         self._lease = Lease(reactor, reporter, spec)
         self._end_with(guard_gone, self._on_killed)
@@ -196,23 +200,31 @@ class Supervisor:
         self._reporter.update(phase=Phase.JOINED)
 
         self._until(lambda: self._order.goal is Goal.RUN)
+        self._door.settings[None] = Setting(env, cpus)
+        for bundle in launch.bundles:
+            near = affinity.near(assignment, bundle.gpu_uuids, env)
+            self._door.settings[bundle.index] = Setting(env | variables.pinned(assignment, [bundle]), near)
         self._run_workers([(0, launch.bundles[0], env, cpus)] if launch.bundles[0].workers else [])
 
     def _run_workers(self, workers: Iterable[_Start]) -> None:
-        deadline = variables.deadline(self._order.time_limit)
-        if self._launch.is_first or not self._launch.spec.ray:  # Ray's other nodes stay up under the driver.
+        spec, deadline = self._launch.spec, variables.deadline(self._order.time_limit)
+        if self._launch.is_first or not spec.ray:  # Ray's other nodes stay up under the driver.
             self._time_limit.start()
         for rank, bundle, env, cpus in workers:
             self._until(lambda: now() < self._lease.until)  # One that has passed fails the attempt at once.
             # A server's chatter says nothing of whether the work goes on.
-            is_service = self._launch.spec.groups[bundle.group].service
+            is_service = spec.groups[bundle.group].service
             on_output = self._reporter.on_output if is_service else self._on_worker_output
-            log = self._log(self._assignment.workspace.log(str(rank)), on_output)
-            if not self._workers.start(rank, bundle, {**env, **deadline}, log, cpus):
+            log = self._log(self._assignment.workspace.log(str(rank)), on_output, spec.terminal if rank == 0 else None)
+            setting = self._door.settings[None if spec.ray else rank] = Setting({**env, **deadline}, cpus)
+            if not self._workers.start(rank, bundle, setting.env, log, cpus):
                 raise _Stopped
         self._silence.start()
         self._reporter.record(phase=Phase.RUNNING)
-        self._until(lambda: self._workers.all_exited)
+        self._door.open()
+        # A shell with no terminal exits at once. Its node is kept for as long as the person at the terminal stays.
+        kept = spec.terminal is not None and not self._launch.is_first
+        self._until(lambda: self._workers.all_exited and not kept)
 
     def _stop(self) -> None:
         """The stacks if they were asked for, SIGTERM, and the grace period."""
@@ -266,8 +278,8 @@ class Supervisor:
         if self._reporter.stopping:
             raise _Stopped
 
-    def _log(self, path: Path, on_output: Callable[[], None]) -> Log:
-        self._logs.append(Log(self._reactor, path, self._assignment.node.max_log_size, on_output))
+    def _log(self, path: Path, on_output: Callable[[], None], screen: Terminal | None = None) -> Log:
+        self._logs.append(Log(self._reactor, path, self._assignment.node.max_log_size, on_output, screen))
         return self._logs[-1]
 
 

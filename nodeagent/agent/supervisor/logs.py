@@ -9,33 +9,41 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from nodeagent.agent.supervisor import terminal
 from nodeagent.agent.supervisor.log_files import CappedFile, stored_logs
 from nodeagent.agent.supervisor.reactor import Reactor
 from nodeagent.model.attempt import LogEnd
+from nodeagent.model.spec import Terminal
 
 _PIPE_BYTES = 1 << 20
+_TERMINAL_READS = 64  # A terminal gives 4 KiB at a time.
 _TAIL_BYTES = 256 * 1024  # More than any secret, so that none is cut in two and missed by the redaction.
 _END_BYTES = 4096
 _ALL_ENDS_BYTES = 64 * 1024
 
 
 class Log:
-    def __init__(self, reactor: Reactor, path: Path, cap: int, on_output: Callable[[], None]) -> None:
+    def __init__(
+        self, reactor: Reactor, path: Path, cap: int, on_output: Callable[[], None], screen: Terminal | None = None
+    ) -> None:
+        """With a `screen`, `writer` is a terminal, and what is written to `keyboard` is typed at it."""
         self._path, self._file, self._on_output = path, CappedFile(path, cap), on_output
         # We keep `writer` open too, so the pipe never reads as ended: a process's exit is known from its exit.
-        self._reader, self.writer = os.pipe()
+        self._reader, self.writer = terminal.open_pair(screen) if screen else os.pipe()
+        self.keyboard = self._reader if screen else None
         os.set_blocking(self._reader, False)
         reactor.watch(self._reader, self.drain)
         self._grown = False
 
     def drain(self) -> None:
         with suppress(BlockingIOError):
-            data = os.read(self._reader, _PIPE_BYTES)
-            if len(data) >= 65536 and not self._grown:  # Only for busy logs: a user's pipe memory is limited.
-                self._grown = True
-                with suppress(OSError):
-                    fcntl.fcntl(self._reader, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
-            self.write(data)
+            for _ in range(1 if self.keyboard is None else _TERMINAL_READS):
+                data = os.read(self._reader, _PIPE_BYTES)
+                if len(data) >= 65536 and not self._grown:  # Only for busy logs: a user's pipe memory is limited.
+                    self._grown = True
+                    with suppress(OSError):
+                        fcntl.fcntl(self._reader, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+                self.write(data)
 
     def write(self, data: bytes) -> None:
         with suppress(OSError):  # A full disk costs log lines, not the run.

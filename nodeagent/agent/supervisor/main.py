@@ -17,8 +17,8 @@ from nodeagent.model import codec
 from nodeagent.model.attempt import Phase, Report
 
 
-def supervise(confinement: Confinement, listener_fd: int, snapshot_fd: int | None = None) -> None:
-    """`listener_fd` is the socket that the agent, and any later one, connects to."""
+def supervise(confinement: Confinement, listener_fd: int, door_fd: int, snapshot_fd: int | None = None) -> None:
+    """`listener_fd` is the socket that the agent, and any later one, connects to. Visits come to `door_fd`."""
     try:
         assignment = codec.loads(Assignment, sys.stdin.buffer.read())
     except ValueError:
@@ -31,8 +31,9 @@ def supervise(confinement: Confinement, listener_fd: int, snapshot_fd: int | Non
     family.adopt_orphans()
     if (inner := os.fork()) == 0:
         os.close(guard_alive)
-        Supervisor(assignment, report, leases, confinement, listener_fd, snapshot_fd, guard_gone).run()
+        Supervisor(assignment, report, leases, confinement, listener_fd, door_fd, snapshot_fd, guard_gone).run()
         return
+    os.close(door_fd)
     if snapshot_fd is not None:
         os.close(snapshot_fd)
     signal.signal(signal.SIGTERM, lambda number, frame: os.write(guard_alive, b"!"))

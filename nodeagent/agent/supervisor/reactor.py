@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from nodeagent.agent.supervisor import family
+from nodeagent.agent.supervisor import family, terminal
 
 NEVER = math.inf
 _TFD_TIMER_ABSTIME = 1
@@ -60,24 +60,33 @@ class Reactor:
         output: int,
         on_exit: Callable[[int], None],
         cpus: Collection[int] = (),
+        *,
+        stdin: int | None = None,
+        errors: int | None = None,
     ) -> int:
-        """Starts a process in a session of its own, bound to `cpus` if there are any, and returns its pid."""
+        """Starts a process in a session of its own, bound to `cpus` if there are any, and returns its pid.
 
-        def bind() -> None:
+        A `stdin` is for one that a person attends to. If it is a terminal, it becomes the session's.
+        """
+
+        def prepare() -> None:
+            if stdin is not None:
+                terminal.obey()
             if self._before_exec:  # First, since a move to another cpuset undoes a binding.
                 self._before_exec()
-            with suppress(OSError):  # Unbound, it is only slower.
-                os.sched_setaffinity(0, cpus)
+            if cpus:
+                with suppress(OSError):  # Unbound, it is only slower.
+                    os.sched_setaffinity(0, cpus)
 
         process = subprocess.Popen(
             command,
             env=env,
             cwd=cwd,
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.DEVNULL if stdin is None else stdin,
             stdout=output,
-            stderr=output,
+            stderr=output if errors is None else errors,
             start_new_session=True,
-            preexec_fn=bind if cpus else self._before_exec,
+            preexec_fn=prepare if cpus or stdin is not None else self._before_exec,
         )
         process.returncode = 0  # Or Popen would try to reap it too, and take the real code from us.
         self.watch_child(process.pid, on_exit)

@@ -40,6 +40,12 @@ def terminate(roots: Sequence[Process]) -> set[int]:
     return set(groups)
 
 
+def prompts(roots: Sequence[Process]) -> set[int]:
+    """The process groups that hold only shells. At a terminal those ignore SIGTERM, and have nothing to save."""
+    processes = list(family.walk(roots))
+    return {each.group for each in processes} - {each.group for each in processes if not _is_shell(each)}
+
+
 def signal_group(group: int, number: int) -> bool:
     try:
         os.killpg(group, number)

@@ -1,11 +1,12 @@
 """The Python stacks of an attempt's processes. Getting them blocks, so the supervisor does it in a fork."""
 
+import fcntl
 import os
 import re
 import shutil
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from nodeagent.agent.supervisor import family, stack_hook, torchrun
@@ -18,8 +19,8 @@ _SETTLED = 0.1  # A dump has no last line. It is whole once it has not grown for
 _RAYS_OWN = re.compile(r"IDLE.*|DashboardAgent|RuntimeEnvAgent")
 
 
-def install_hook(scratch: Path, envs: Iterable[Mapping[str, str]]) -> list[dict[str, str]]:
-    """Returns the variables under which any Python loads it. The job's own venvs do even without them."""
+def install_hook(scratch: Path, envs: Iterable[Mapping[str, str]], *, everywhere: bool) -> list[Mapping[str, str]]:
+    """The job's own venvs load it as they are. Returns the variables, changed if other Pythons are to load it too."""
     (folder := scratch / "stack-hook").mkdir()
     start_up = f"import sys, {_MODULE}" + NEXT_SITECUSTOMIZE.format(folder=str(folder))
     (folder / "sitecustomize.py").write_text(start_up, encoding="utf-8")
@@ -27,7 +28,14 @@ def install_hook(scratch: Path, envs: Iterable[Mapping[str, str]]) -> list[dict[
     for site in scratch.glob("venv*/lib/*/site-packages"):  # For `PYTHONPATH=. python train.py`.
         shutil.copyfile(stack_hook.__file__, site / f"{_MODULE}.py")
         (site / f"{_MODULE}.pth").write_text(f"import {_MODULE}\n")
-    return [{**env, "PYTHONPATH": os.pathsep.join(filter(None, [str(folder), env.get("PYTHONPATH")]))} for env in envs]
+
+    def hooked(env: Mapping[str, str]) -> Mapping[str, str]:
+        python = Path(shutil.which("python", path=env.get("PATH", "")) or "/")
+        if not everywhere and python.is_relative_to(scratch) and (python.parents[1] / "pyvenv.cfg").exists():
+            return env
+        return {**env, "PYTHONPATH": os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(folder)]))}
+
+    return list(map(hooked, envs))
 
 
 def by_rank(roots: Iterable[Process], owner: str) -> Iterator[tuple[str, Process]]:
@@ -39,36 +47,51 @@ def by_rank(roots: Iterable[Process], owner: str) -> Iterator[tuple[str, Process
         yield from by_rank(process.children, own)
 
 
-def by_actor(roots: Iterable[Process]) -> Iterator[tuple[str, Process]]:
-    """The processes of Ray's actors and running tasks. Ray puts the class and the method in their titles."""
+def actors(roots: Iterable[Process]) -> Iterator[tuple[str, Process]]:
+    """Ray's actors and running tasks, with their titles, in which Ray puts the class and the method."""
     for process in roots:
         title = re.match(r"ray::([^\0]+)", process.read("cmdline").decode(errors="replace"))
         if title and not _RAYS_OWN.fullmatch(name := title[1].strip()):
-            owner = "-".join(["actor", *re.findall(r"[\w.]+", name[:100]), str(process.pid)])
-            yield from ((owner, each) for each in family.walk([process]))
+            yield name[:100], process
         else:
-            yield from by_actor(process.children)
+            yield from actors(process.children)
 
 
-def collect(owned: Collection[tuple[str, Process]]) -> dict[str, str]:
+def by_actor(roots: Iterable[Process]) -> Iterator[tuple[str, Process]]:
+    for title, process in actors(roots):
+        owner = "-".join(["actor", *re.findall(r"[\w.]+", title), str(process.pid)])
+        yield from ((owner, each) for each in family.walk([process]))
+
+
+def collect(owned: Collection[tuple[str, Process]], scratch: Path) -> dict[str, str]:
     """A text for each owner, with the stack of every thread of its processes."""
-    dumps = {process: dump for _, process in owned if (dump := _ask(process))}
-    answers: dict[Process, bytes] = {}
-    deadline = time.monotonic() + _PATIENCE
-    while dumps and time.monotonic() < deadline:
-        time.sleep(_SETTLED)
-        before, answers = answers, {process: os.pread(dump, 1 << 24, 0) for process, dump in dumps.items()}
-        if answers == before and all(answers.values()):
-            break
-    texts: dict[str, str] = {}
+    dumps, texts = dump([process for _, process in owned], scratch), dict[str, str]()
     for owner, process in owned:
         if process in dumps:
-            os.close(dumps[process])
-            stack = answers[process].decode(errors="replace") or "It did not answer: it is suspended, or in a driver.\n"
+            stack = dumps[process] or "It did not answer: it is suspended, or in a driver.\n"
         else:
             stack = "No stack: it is not a Python that loaded nodeagent's hook.\n"
         texts[owner] = f"{texts.get(owner, '')}--- {owner}: {process.name}, pid {process.pid} ---\n{stack}\n"
     return texts
+
+
+def dump(processes: Iterable[Process], scratch: Path) -> dict[Process, str]:
+    """What faulthandler says in each that has the hook: nothing, in one that does not answer."""
+    with ExitStack() as files:
+        files.callback(os.close, turn := os.open(scratch, os.O_DIRECTORY))
+        with suppress(OSError):
+            fcntl.flock(turn, fcntl.LOCK_EX)  # Two who ask at once would empty each other's answers.
+        dumps = {process: file for process in processes if (file := _ask(process))}
+        for file in dumps.values():
+            files.callback(os.close, file)
+        answers: dict[Process, bytes] = {}
+        deadline = time.monotonic() + _PATIENCE
+        while dumps and time.monotonic() < deadline:
+            time.sleep(_SETTLED)
+            before, answers = answers, {process: os.pread(file, 1 << 24, 0) for process, file in dumps.items()}
+            if answers == before and all(answers.values()):
+                break
+    return {process: answer.decode(errors="replace") for process, answer in answers.items()}
 
 
 def _ask(process: Process) -> int | None:

@@ -1,18 +1,20 @@
 """This node's workers: starting them, signalling them, and noting how they exit."""
 
 import os
-from collections.abc import Callable, Collection, Mapping
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
 from nodeagent.agent.assignment import Assignment
-from nodeagent.agent.supervisor import family, signals, stacks, torchrun
+from nodeagent.agent.supervisor import family, signals, stacks, survey, terminal, torchrun
 from nodeagent.agent.supervisor.logs import Log
 from nodeagent.agent.supervisor.reactor import Reactor, now
 from nodeagent.agent.supervisor.reporter import Reporter
 from nodeagent.model.attempt import Bundle, WorkerReport
 from nodeagent.model.spec import GroupSpec
+from nodeagent.model.stacks import ACTOR, DRIVER, RANK, Stack
 
 _STACKS_NOTICE = "\n[nodeagent: the job has stalled; its stacks follow]\n"
 _HOLD_MARGIN = 2.0  # Seconds before torchrun's own timer at which it is held back.
@@ -45,20 +47,25 @@ class Workers:
         """Never, on a Ray node that has no driver."""
         return bool(self._workers) and all(report.exit_code is not None for report in self._reports)
 
+    @property
+    def keyboard(self) -> int | None:
+        """Of the job's terminal, if that is on this node."""
+        return self._workers[0].log.keyboard if self._workers else None
+
     def start(self, rank: int, bundle: Bundle, env: Mapping[str, str], log: Log, cpus: Collection[int]) -> bool:
         """Says whether it could."""
         group, span = self._spec.groups[bundle.group], self._assignment.launch.span(bundle.group)
         self._workers.append(worker := _Worker(group, rank - span.first_rank, bundle, log, WorkerReport(rank)))
         command, on_exit = group.command, partial(self._exited, worker)
+        stdin = None
+        if log.keyboard is not None:
+            stdin, env = log.writer, {**env, **terminal.variables(self._spec.terminal)}
         try:
-            pid = self._reactor.spawn(command, env, self._assignment.workdir, log.writer, on_exit, cpus)
+            pid = self._reactor.spawn(command, env, self._assignment.workdir, log.writer, on_exit, cpus, stdin=stdin)
         except OSError as error:
-            missing = isinstance(error, FileNotFoundError)
-            message = (
-                f"{self._name(worker)} cannot run {command[0]}: {'no such command' if missing else error.strerror}"
-            )
+            exit_code, why = cannot_run(command, error)
             hint = f"python {command[0]}" if command[0].endswith(".py") else "--shell" if " " in command[0] else None
-            self._note_exit(worker, 127 if missing else 126, message, hint)  # As a shell's.
+            self._note_exit(worker, exit_code, f"{self._name(worker)} {why}", hint)
             return False
         worker.report = WorkerReport(rank, pid)
         self._reporter.note(workers=self._reports)
@@ -75,12 +82,30 @@ class Workers:
     def save_stacks(self, on_done: Callable[[], None]) -> None:
         self._in_fork(self._save_stacks, on_done)
 
+    def survey(self) -> Iterator[Stack]:
+        """It blocks, so it is for a fork."""
+        children, node = family.children(self._supervisor), self._assignment.node.name
+        owned: list[survey.Owned] = []
+        for worker in self._workers:
+            group, report = worker.group.name if len(self._spec.groups) > 1 else None, worker.report
+            owner = Stack(node, DRIVER) if self._spec.ray else Stack(node, RANK, group, worker.rank)
+            if report.exit_code is None:
+                owned.append(
+                    (replace(owner, pid=report.pid), [each for each in children if each.session == report.pid])
+                )
+            else:
+                owned.append((replace(owner, problem=f"it exited with code {report.exit_code}"), []))
+        for title, process in stacks.actors(children) if self._spec.ray else ():
+            owned.append((Stack(node, ACTOR, actor=re.split(r"[.(]", title)[0], pid=process.pid), [process]))
+        return survey.survey(owned, self._assignment.code, self._assignment.workspace.scratch)
+
     def terminate(self, deadline: float) -> None:
         """Sends SIGTERM, and waits for more than the workers: a shell dies at once, while its trainer is saving."""
         if not self._workers or self.all_exited:
             return
         running = self._running(family.children(self._supervisor))
         groups = signals.terminate([root for _, roots in running for root in roots])
+        groups -= signals.prompts([root for each, roots in running if each.log.keyboard for root in roots])
 
         def all_gone() -> bool:
             groups.intersection_update([group for group in groups if signals.signal_group(group, 0)])
@@ -110,7 +135,7 @@ class Workers:
                 own = [(prefix + owner, each) for owner, each in stacks.by_rank(roots, f"rank-{worker.rank}")]
             owned += own
             logs[worker.log] = dict.fromkeys(owner for owner, _ in own + actors)
-        texts, node = stacks.collect(owned), self._assignment.node.name
+        texts, node = stacks.collect(owned, self._assignment.workspace.scratch), self._assignment.node.name
         for log, owners in logs.items():  # First, since the output folder may be on the file server that hangs.
             with open(log.writer, "w", encoding="utf-8", closefd=False) as pipe:
                 pipe.writelines([_STACKS_NOTICE, *(texts[owner] for owner in owners)])
@@ -145,3 +170,10 @@ class Workers:
         self._reporter.note(workers=self._reports)
         details = {"rank": worker.report.rank, "gpus": worker.bundle.gpus, "exit_code": exit_code, "hint": hint}
         self._reporter.fail("worker_failed", message, worker.log.tail(), **details)
+
+
+def cannot_run(command: Sequence[str], error: OSError) -> tuple[int, str]:
+    """The exit code, as a shell's, and why."""
+    if isinstance(error, FileNotFoundError):
+        return 127, f"cannot run {command[0]}: no such command"
+    return 126, f"cannot run {command[0]}: {error.strerror}"

@@ -380,6 +380,7 @@ class Inventory(_message.Message):
     LABELS_FIELD_NUMBER: _builtins.int
     UNHEALTHY_FIELD_NUMBER: _builtins.int
     RUNS_GROUPS_FIELD_NUMBER: _builtins.int
+    TAKES_VISITS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     address: _builtins.str
     """Where other nodes' workers reach this node's."""
@@ -401,6 +402,8 @@ class Inventory(_message.Message):
     """What the admin's health script said when it failed. The node then takes no new work."""
     runs_groups: _builtins.bool
     """False from an older agent, which would run the first group's command for every group of a job."""
+    takes_visits: _builtins.bool
+    """False from an older agent, which lets nobody into a job, and gives none a terminal."""
     @_builtins.property
     def gpus(self) -> _containers.RepeatedCompositeFieldContainer[Global___Gpu]:
         """Only those that this agent manages."""
@@ -446,10 +449,11 @@ class Inventory(_message.Message):
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         unhealthy: _builtins.str | None = ...,
         runs_groups: _builtins.bool = ...,
+        takes_visits: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_driver_version", b"_driver_version", "_low_disk", b"_low_disk", "_metrics_address", b"_metrics_address", "_problem", b"_problem", "_sampled_at", b"_sampled_at", "_unhealthy", b"_unhealthy", "_warning", b"_warning", "driver_version", b"driver_version", "low_disk", b"low_disk", "metrics_address", b"metrics_address", "problem", b"problem", "sampled_at", b"sampled_at", "unhealthy", b"unhealthy", "warning", b"warning"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_driver_version", b"_driver_version", "_low_disk", b"_low_disk", "_metrics_address", b"_metrics_address", "_problem", b"_problem", "_sampled_at", b"_sampled_at", "_unhealthy", b"_unhealthy", "_warning", b"_warning", "address", b"address", "driver_version", b"driver_version", "faults", b"faults", "foreign", b"foreign", "gpus", b"gpus", "labels", b"labels", "locked", b"locked", "low_disk", b"low_disk", "memory_bytes", b"memory_bytes", "metrics_address", b"metrics_address", "millicpus", b"millicpus", "missing", b"missing", "name", b"name", "problem", b"problem", "runs_groups", b"runs_groups", "sampled_at", b"sampled_at", "simulated", b"simulated", "unhealthy", b"unhealthy", "warning", b"warning", "xids", b"xids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_driver_version", b"_driver_version", "_low_disk", b"_low_disk", "_metrics_address", b"_metrics_address", "_problem", b"_problem", "_sampled_at", b"_sampled_at", "_unhealthy", b"_unhealthy", "_warning", b"_warning", "address", b"address", "driver_version", b"driver_version", "faults", b"faults", "foreign", b"foreign", "gpus", b"gpus", "labels", b"labels", "locked", b"locked", "low_disk", b"low_disk", "memory_bytes", b"memory_bytes", "metrics_address", b"metrics_address", "millicpus", b"millicpus", "missing", b"missing", "name", b"name", "problem", b"problem", "runs_groups", b"runs_groups", "sampled_at", b"sampled_at", "simulated", b"simulated", "takes_visits", b"takes_visits", "unhealthy", b"unhealthy", "warning", b"warning", "xids", b"xids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__driver_version: _TypeAlias = _typing.Literal["driver_version"]  # noqa: Y015
     _WhichOneofArgType__driver_version: _TypeAlias = _typing.Literal["_driver_version", b"_driver_version"]  # noqa: Y015

@@ -14,6 +14,7 @@ from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from nodeagent.wire.v1 import agent_pb2 as _agent_pb2
 from nodeagent.wire.v1 import job_pb2 as _job_pb2
+from nodeagent.wire.v1 import visit_pb2 as _visit_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -879,11 +880,20 @@ class LogsQuery(_message.Message):
     OFFSETS_FIELD_NUMBER: _builtins.int
     FOLLOW_FIELD_NUMBER: _builtins.int
     NAMES_FIELD_NUMBER: _builtins.int
+    TAIL_FIELD_NUMBER: _builtins.int
+    CONTAINING_FIELD_NUMBER: _builtins.int
+    EAGER_FIELD_NUMBER: _builtins.int
     attempt_id: _builtins.str
     name: _builtins.str
     """One log: a rank, or "setup". Unset is all of them."""
     follow: _builtins.bool
     """Go on until the attempt has ended on this node."""
+    tail: _builtins.int
+    """If not 0: a log with no offset starts at a line in its last so many bytes."""
+    containing: _builtins.str
+    """If not empty: only the lines that have this text, in any ASCII case. Not with `follow`."""
+    eager: _builtins.bool
+    """Do not wait for the end of a line: someone is typing it."""
     @_builtins.property
     def offsets(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Where to resume, by name."""
@@ -900,10 +910,13 @@ class LogsQuery(_message.Message):
         offsets: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         follow: _builtins.bool = ...,
         names: _abc.Iterable[_builtins.str] | None = ...,
+        tail: _builtins.int = ...,
+        containing: _builtins.str = ...,
+        eager: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_name", b"_name", "name", b"name"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_name", b"_name", "attempt_id", b"attempt_id", "follow", b"follow", "name", b"name", "names", b"names", "offsets", b"offsets"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_name", b"_name", "attempt_id", b"attempt_id", "containing", b"containing", "eager", b"eager", "follow", b"follow", "name", b"name", "names", b"names", "offsets", b"offsets", "tail", b"tail"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__name: _TypeAlias = _typing.Literal["name"]  # noqa: Y015
     _WhichOneofArgType__name: _TypeAlias = _typing.Literal["_name", b"_name"]  # noqa: Y015
@@ -988,8 +1001,50 @@ class DoctorQuery(_message.Message):
 Global___DoctorQuery: _TypeAlias = DoctorQuery  # noqa: Y015
 
 @_typing.final
+class VisitQuery(_message.Message):
+    """One conversation with a running attempt."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ATTEMPT_ID_FIELD_NUMBER: _builtins.int
+    PURPOSE_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    COMMAND_FIELD_NUMBER: _builtins.int
+    TERMINAL_FIELD_NUMBER: _builtins.int
+    PORT_FIELD_NUMBER: _builtins.int
+    attempt_id: _builtins.str
+    purpose: _builtins.str
+    """"exec", "keyboard", "forward" or "stacks"."""
+    rank: _builtins.int
+    """Under Ray, a bundle's index, or unset for the driver."""
+    port: _builtins.int
+    @_builtins.property
+    def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    @_builtins.property
+    def terminal(self) -> _job_pb2.Terminal: ...
+    def __init__(
+        self,
+        *,
+        attempt_id: _builtins.str = ...,
+        purpose: _builtins.str = ...,
+        rank: _builtins.int | None = ...,
+        command: _abc.Iterable[_builtins.bytes] | None = ...,
+        terminal: _job_pb2.Terminal | None = ...,
+        port: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_rank", b"_rank", "rank", b"rank", "terminal", b"terminal"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rank", b"_rank", "attempt_id", b"attempt_id", "command", b"command", "port", b"port", "purpose", b"purpose", "rank", b"rank", "terminal", b"terminal"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__rank: _TypeAlias = _typing.Literal["rank"]  # noqa: Y015
+    _WhichOneofArgType__rank: _TypeAlias = _typing.Literal["_rank", b"_rank"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__rank) -> _WhichOneofReturnType__rank | None: ...
+
+Global___VisitQuery: _TypeAlias = VisitQuery  # noqa: Y015
+
+@_typing.final
 class Query(_message.Message):
-    """Asks a node for logs, files or a check-up or, with none of those, for its venvs."""
+    """Asks a node for logs, files, a visit or a check-up or, with none of those, for its venvs."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -999,6 +1054,7 @@ class Query(_message.Message):
     PRUNE_FIELD_NUMBER: _builtins.int
     DOCTOR_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
+    VISIT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     prune: _builtins.bool
     """Evict the idle venvs, and answer with those."""
@@ -1010,6 +1066,8 @@ class Query(_message.Message):
     def files(self) -> Global___FilesQuery: ...
     @_builtins.property
     def doctor(self) -> Global___DoctorQuery: ...
+    @_builtins.property
+    def visit(self) -> Global___VisitQuery: ...
     def __init__(
         self,
         *,
@@ -1019,10 +1077,11 @@ class Query(_message.Message):
         prune: _builtins.bool = ...,
         doctor: Global___DoctorQuery | None = ...,
         user: _builtins.str | None = ...,
+        visit: Global___VisitQuery | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_user", b"_user", "doctor", b"doctor", "files", b"files", "logs", b"logs", "user", b"user"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_user", b"_user", "doctor", b"doctor", "files", b"files", "logs", b"logs", "user", b"user", "visit", b"visit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_user", b"_user", "doctor", b"doctor", "files", b"files", "id", b"id", "logs", b"logs", "prune", b"prune", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_user", b"_user", "doctor", b"doctor", "files", b"files", "id", b"id", "logs", b"logs", "prune", b"prune", "user", b"user", "visit", b"visit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__user: _TypeAlias = _typing.Literal["user"]  # noqa: Y015
     _WhichOneofArgType__user: _TypeAlias = _typing.Literal["_user", b"_user"]  # noqa: Y015
@@ -1080,18 +1139,25 @@ class Piece(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     ABSENT_FIELD_NUMBER: _builtins.int
     FINDING_FIELD_NUMBER: _builtins.int
+    EXIT_CODE_FIELD_NUMBER: _builtins.int
+    STACK_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     name: _builtins.str
-    """The log that `data` belongs to, and where in it."""
+    """The log that `data` belongs to, and where in it. In a visit: "opened", "stdout" or "stderr"; or else how many
+    more bytes of input the job has taken.
+    """
     offset: _builtins.int
     error: _builtins.str
     """Ends the answer."""
     absent: _builtins.bool
     """With an error: only that this node does not have what was asked for."""
+    exit_code: _builtins.int
     @_builtins.property
     def venv(self) -> Global___VenvInfo: ...
     @_builtins.property
     def finding(self) -> _job_pb2.Finding: ...
+    @_builtins.property
+    def stack(self) -> _visit_pb2.Stack: ...
     def __init__(
         self,
         *,
@@ -1102,13 +1168,20 @@ class Piece(_message.Message):
         error: _builtins.str | None = ...,
         absent: _builtins.bool = ...,
         finding: _job_pb2.Finding | None = ...,
+        exit_code: _builtins.int | None = ...,
+        stack: _visit_pb2.Stack | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "error", b"error", "finding", b"finding", "venv", b"venv"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "_exit_code", b"_exit_code", "error", b"error", "exit_code", b"exit_code", "finding", b"finding", "stack", b"stack", "venv", b"venv"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "absent", b"absent", "data", b"data", "error", b"error", "finding", b"finding", "name", b"name", "offset", b"offset", "venv", b"venv"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "_exit_code", b"_exit_code", "absent", b"absent", "data", b"data", "error", b"error", "exit_code", b"exit_code", "finding", b"finding", "name", b"name", "offset", b"offset", "stack", b"stack", "venv", b"venv"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__error: _TypeAlias = _typing.Literal["error"]  # noqa: Y015
     _WhichOneofArgType__error: _TypeAlias = _typing.Literal["_error", b"_error"]  # noqa: Y015
+    _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
+    _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__error) -> _WhichOneofReturnType__error | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__exit_code) -> _WhichOneofReturnType__exit_code | None: ...
 
 Global___Piece: _TypeAlias = Piece  # noqa: Y015

@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from nodeagent.wire.v1 import control_pb2 as nodeagent_dot_v1_dot_control__pb2
+from nodeagent.wire.v1 import visit_pb2 as nodeagent_dot_v1_dot_visit__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
 GRPC_VERSION = grpc.__version__
@@ -49,6 +50,11 @@ class ControlStub:
                 request_serializer=nodeagent_dot_v1_dot_control__pb2.Piece.SerializeToString,
                 response_deserializer=nodeagent_dot_v1_dot_control__pb2.AnswerResponse.FromString,
                 _registered_method=True)
+        self.Converse = channel.stream_stream(
+                '/nodeagent.v1.Control/Converse',
+                request_serializer=nodeagent_dot_v1_dot_control__pb2.Piece.SerializeToString,
+                response_deserializer=nodeagent_dot_v1_dot_visit__pb2.Input.FromString,
+                _registered_method=True)
         self.RenewCertificate = channel.unary_unary(
                 '/nodeagent.v1.Control/RenewCertificate',
                 request_serializer=nodeagent_dot_v1_dot_control__pb2.RenewCertificateRequest.SerializeToString,
@@ -79,6 +85,13 @@ class ControlServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Converse(self, request_iterator, context):
+        """Likewise for a visit, whose input comes back.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def RenewCertificate(self, request, context):
         """For the caller's own name and key.
         """
@@ -103,6 +116,11 @@ def add_ControlServicer_to_server(servicer, server):
                     servicer.Answer,
                     request_deserializer=nodeagent_dot_v1_dot_control__pb2.Piece.FromString,
                     response_serializer=nodeagent_dot_v1_dot_control__pb2.AnswerResponse.SerializeToString,
+            ),
+            'Converse': grpc.stream_stream_rpc_method_handler(
+                    servicer.Converse,
+                    request_deserializer=nodeagent_dot_v1_dot_control__pb2.Piece.FromString,
+                    response_serializer=nodeagent_dot_v1_dot_visit__pb2.Input.SerializeToString,
             ),
             'RenewCertificate': grpc.unary_unary_rpc_method_handler(
                     servicer.RenewCertificate,
@@ -191,6 +209,33 @@ class Control:
             '/nodeagent.v1.Control/Answer',
             nodeagent_dot_v1_dot_control__pb2.Piece.SerializeToString,
             nodeagent_dot_v1_dot_control__pb2.AnswerResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Converse(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/nodeagent.v1.Control/Converse',
+            nodeagent_dot_v1_dot_control__pb2.Piece.SerializeToString,
+            nodeagent_dot_v1_dot_visit__pb2.Input.FromString,
             options,
             channel_credentials,
             insecure,

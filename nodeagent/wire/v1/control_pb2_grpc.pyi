@@ -10,6 +10,7 @@ Both sides send their whole state, so any message may be lost, repeated or late.
 from collections import abc as _abc
 from grpc import aio as _aio
 from nodeagent.wire.v1 import control_pb2 as _control_pb2
+from nodeagent.wire.v1 import visit_pb2 as _visit_pb2
 import abc as _abc_1
 import grpc as _grpc
 import sys
@@ -40,6 +41,8 @@ class ControlStub:
     DownloadSnapshot: _grpc.UnaryStreamMultiCallable[_control_pb2.DownloadSnapshotRequest, _control_pb2.Piece]
     Answer: _grpc.StreamUnaryMultiCallable[_control_pb2.Piece, _control_pb2.AnswerResponse]
     """Answers a query, whose id is in the "query-id" header. The call ends early when nobody listens any more."""
+    Converse: _grpc.StreamStreamMultiCallable[_control_pb2.Piece, _visit_pb2.Input]
+    """Likewise for a visit, whose input comes back."""
     RenewCertificate: _grpc.UnaryUnaryMultiCallable[_control_pb2.RenewCertificateRequest, _control_pb2.RenewCertificateResponse]
     """For the caller's own name and key."""
 
@@ -51,6 +54,8 @@ class ControlAsyncStub(ControlStub):
     DownloadSnapshot: _aio.UnaryStreamMultiCallable[_control_pb2.DownloadSnapshotRequest, _control_pb2.Piece]  # type: ignore[assignment]
     Answer: _aio.StreamUnaryMultiCallable[_control_pb2.Piece, _control_pb2.AnswerResponse]  # type: ignore[assignment]
     """Answers a query, whose id is in the "query-id" header. The call ends early when nobody listens any more."""
+    Converse: _aio.StreamStreamMultiCallable[_control_pb2.Piece, _visit_pb2.Input]  # type: ignore[assignment]
+    """Likewise for a visit, whose input comes back."""
     RenewCertificate: _aio.UnaryUnaryMultiCallable[_control_pb2.RenewCertificateRequest, _control_pb2.RenewCertificateResponse]  # type: ignore[assignment]
     """For the caller's own name and key."""
 
@@ -77,6 +82,14 @@ class ControlServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.AnswerResponse, _abc.Awaitable[_control_pb2.AnswerResponse]]:
         """Answers a query, whose id is in the "query-id" header. The call ends early when nobody listens any more."""
+
+    @_abc_1.abstractmethod
+    def Converse(
+        self,
+        request_iterator: _MaybeAsyncIterator[_control_pb2.Piece],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_visit_pb2.Input], _abc.AsyncIterator[_visit_pb2.Input]]:
+        """Likewise for a visit, whose input comes back."""
 
     @_abc_1.abstractmethod
     def RenewCertificate(

@@ -15,6 +15,7 @@ from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from nodeagent.wire.v1 import job_pb2 as _job_pb2
+from nodeagent.wire.v1 import visit_pb2 as _visit_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -153,6 +154,7 @@ class GetFleetResponse(_message.Message):
     SHARED_OUTPUTS_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
     ROLE_FIELD_NUMBER: _builtins.int
+    HAS_TERMINALS_FIELD_NUMBER: _builtins.int
     defaults_json: _builtins.str
     """Defaults for the job flags, as a JSON object."""
     max_snapshot_bytes: _builtins.int
@@ -163,6 +165,8 @@ class GetFleetResponse(_message.Message):
     user: _builtins.str
     """Who the caller is."""
     role: Global___Role.ValueType
+    has_terminals: _builtins.bool
+    """False from an older coordinator, which would drop a spec's `terminal`."""
     def __init__(
         self,
         *,
@@ -172,10 +176,11 @@ class GetFleetResponse(_message.Message):
         shared_outputs: _builtins.bool = ...,
         user: _builtins.str = ...,
         role: Global___Role.ValueType = ...,
+        has_terminals: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["defaults_json", b"defaults_json", "max_snapshot_bytes", b"max_snapshot_bytes", "role", b"role", "shared_outputs", b"shared_outputs", "url", b"url", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["defaults_json", b"defaults_json", "has_terminals", b"has_terminals", "max_snapshot_bytes", b"max_snapshot_bytes", "role", b"role", "shared_outputs", b"shared_outputs", "url", b"url", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -564,6 +569,124 @@ class ReadFilesResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ReadFilesResponse: _TypeAlias = ReadFilesResponse  # noqa: Y015
+
+@_typing.final
+class ExecRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    COMMAND_FIELD_NUMBER: _builtins.int
+    TERMINAL_FIELD_NUMBER: _builtins.int
+    INPUT_FIELD_NUMBER: _builtins.int
+    job: _builtins.str
+    group: _builtins.str
+    """Unset is the first group, and its first rank. Under Ray, a rank is a bundle's index, and unset is the driver."""
+    rank: _builtins.int
+    @_builtins.property
+    def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """With none, the input goes to the terminal of a job that has one."""
+
+    @_builtins.property
+    def terminal(self) -> _job_pb2.Terminal:
+        """Unset gives it pipes."""
+
+    @_builtins.property
+    def input(self) -> _visit_pb2.Input: ...
+    def __init__(
+        self,
+        *,
+        job: _builtins.str = ...,
+        group: _builtins.str | None = ...,
+        rank: _builtins.int | None = ...,
+        command: _abc.Iterable[_builtins.bytes] | None = ...,
+        terminal: _job_pb2.Terminal | None = ...,
+        input: _visit_pb2.Input | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_group", b"_group", "_rank", b"_rank", "group", b"group", "input", b"input", "rank", b"rank", "terminal", b"terminal"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_group", b"_group", "_rank", b"_rank", "command", b"command", "group", b"group", "input", b"input", "job", b"job", "rank", b"rank", "terminal", b"terminal"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__group: _TypeAlias = _typing.Literal["group"]  # noqa: Y015
+    _WhichOneofArgType__group: _TypeAlias = _typing.Literal["_group", b"_group"]  # noqa: Y015
+    _WhichOneofReturnType__rank: _TypeAlias = _typing.Literal["rank"]  # noqa: Y015
+    _WhichOneofArgType__rank: _TypeAlias = _typing.Literal["_rank", b"_rank"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__group) -> _WhichOneofReturnType__group | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__rank) -> _WhichOneofReturnType__rank | None: ...
+
+Global___ExecRequest: _TypeAlias = ExecRequest  # noqa: Y015
+
+@_typing.final
+class ForwardRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    PORT_FIELD_NUMBER: _builtins.int
+    INPUT_FIELD_NUMBER: _builtins.int
+    job: _builtins.str
+    group: _builtins.str
+    """Whose node."""
+    rank: _builtins.int
+    port: _builtins.int
+    """At a Ray head, 6379 and 8265 stand for its own port and its dashboard's."""
+    @_builtins.property
+    def input(self) -> _visit_pb2.Input: ...
+    def __init__(
+        self,
+        *,
+        job: _builtins.str = ...,
+        group: _builtins.str | None = ...,
+        rank: _builtins.int | None = ...,
+        port: _builtins.int = ...,
+        input: _visit_pb2.Input | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_group", b"_group", "_rank", b"_rank", "group", b"group", "input", b"input", "rank", b"rank"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_group", b"_group", "_rank", b"_rank", "group", b"group", "input", b"input", "job", b"job", "port", b"port", "rank", b"rank"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__group: _TypeAlias = _typing.Literal["group"]  # noqa: Y015
+    _WhichOneofArgType__group: _TypeAlias = _typing.Literal["_group", b"_group"]  # noqa: Y015
+    _WhichOneofReturnType__rank: _TypeAlias = _typing.Literal["rank"]  # noqa: Y015
+    _WhichOneofArgType__rank: _TypeAlias = _typing.Literal["_rank", b"_rank"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__group) -> _WhichOneofReturnType__group | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__rank) -> _WhichOneofReturnType__rank | None: ...
+
+Global___ForwardRequest: _TypeAlias = ForwardRequest  # noqa: Y015
+
+@_typing.final
+class Output(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    IS_STDERR_FIELD_NUMBER: _builtins.int
+    EXIT_CODE_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    is_stderr: _builtins.bool
+    exit_code: _builtins.int
+    """In a command's last: 128 + N for signal N."""
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+        is_stderr: _builtins.bool = ...,
+        exit_code: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "data", b"data", "exit_code", b"exit_code", "is_stderr", b"is_stderr"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
+    _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__exit_code) -> _WhichOneofReturnType__exit_code | None: ...
+
+Global___Output: _TypeAlias = Output  # noqa: Y015
 
 @_typing.final
 class ListRequest(_message.Message):

@@ -5,6 +5,7 @@ import warnings
 
 from nodeagent.wire.v1 import coordinator_pb2 as nodeagent_dot_v1_dot_coordinator__pb2
 from nodeagent.wire.v1 import job_pb2 as nodeagent_dot_v1_dot_job__pb2
+from nodeagent.wire.v1 import visit_pb2 as nodeagent_dot_v1_dot_visit__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
 GRPC_VERSION = grpc.__version__
@@ -179,6 +180,21 @@ class CoordinatorStub:
                 '/nodeagent.v1.Coordinator/GetRayCluster',
                 request_serializer=nodeagent_dot_v1_dot_coordinator__pb2.JobRequest.SerializeToString,
                 response_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.GetRayClusterResponse.FromString,
+                _registered_method=True)
+        self.Exec = channel.stream_stream(
+                '/nodeagent.v1.Coordinator/Exec',
+                request_serializer=nodeagent_dot_v1_dot_coordinator__pb2.ExecRequest.SerializeToString,
+                response_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.Output.FromString,
+                _registered_method=True)
+        self.Forward = channel.stream_stream(
+                '/nodeagent.v1.Coordinator/Forward',
+                request_serializer=nodeagent_dot_v1_dot_coordinator__pb2.ForwardRequest.SerializeToString,
+                response_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.Output.FromString,
+                _registered_method=True)
+        self.GetStacks = channel.unary_stream(
+                '/nodeagent.v1.Coordinator/GetStacks',
+                request_serializer=nodeagent_dot_v1_dot_coordinator__pb2.JobRequest.SerializeToString,
+                response_deserializer=nodeagent_dot_v1_dot_visit__pb2.Stack.FromString,
                 _registered_method=True)
 
 
@@ -382,6 +398,29 @@ class CoordinatorServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Exec(self, request_iterator, context):
+        """Runs a command as a worker of a running job was run. It gets SIGHUP if the call ends first.
+        Here and in Forward, the first request says where to go, and the first response, which is empty, that it is reached.
+        Later requests have only an `input`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Forward(self, request_iterator, context):
+        """One TCP connection, to a port that one of the job's own processes listens on. NOT_FOUND if none does.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetStacks(self, request, context):
+        """Of each Python in a running job.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_CoordinatorServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -529,6 +568,21 @@ def add_CoordinatorServicer_to_server(servicer, server):
                     servicer.GetRayCluster,
                     request_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.JobRequest.FromString,
                     response_serializer=nodeagent_dot_v1_dot_coordinator__pb2.GetRayClusterResponse.SerializeToString,
+            ),
+            'Exec': grpc.stream_stream_rpc_method_handler(
+                    servicer.Exec,
+                    request_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.ExecRequest.FromString,
+                    response_serializer=nodeagent_dot_v1_dot_coordinator__pb2.Output.SerializeToString,
+            ),
+            'Forward': grpc.stream_stream_rpc_method_handler(
+                    servicer.Forward,
+                    request_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.ForwardRequest.FromString,
+                    response_serializer=nodeagent_dot_v1_dot_coordinator__pb2.Output.SerializeToString,
+            ),
+            'GetStacks': grpc.unary_stream_rpc_method_handler(
+                    servicer.GetStacks,
+                    request_deserializer=nodeagent_dot_v1_dot_coordinator__pb2.JobRequest.FromString,
+                    response_serializer=nodeagent_dot_v1_dot_visit__pb2.Stack.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -1314,6 +1368,87 @@ class Coordinator:
             '/nodeagent.v1.Coordinator/GetRayCluster',
             nodeagent_dot_v1_dot_coordinator__pb2.JobRequest.SerializeToString,
             nodeagent_dot_v1_dot_coordinator__pb2.GetRayClusterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Exec(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/nodeagent.v1.Coordinator/Exec',
+            nodeagent_dot_v1_dot_coordinator__pb2.ExecRequest.SerializeToString,
+            nodeagent_dot_v1_dot_coordinator__pb2.Output.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Forward(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/nodeagent.v1.Coordinator/Forward',
+            nodeagent_dot_v1_dot_coordinator__pb2.ForwardRequest.SerializeToString,
+            nodeagent_dot_v1_dot_coordinator__pb2.Output.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetStacks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/nodeagent.v1.Coordinator/GetStacks',
+            nodeagent_dot_v1_dot_coordinator__pb2.JobRequest.SerializeToString,
+            nodeagent_dot_v1_dot_visit__pb2.Stack.FromString,
             options,
             channel_credentials,
             insecure,

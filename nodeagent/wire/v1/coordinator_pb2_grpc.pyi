@@ -13,6 +13,7 @@ from collections import abc as _abc
 from grpc import aio as _aio
 from nodeagent.wire.v1 import coordinator_pb2 as _coordinator_pb2
 from nodeagent.wire.v1 import job_pb2 as _job_pb2
+from nodeagent.wire.v1 import visit_pb2 as _visit_pb2
 import abc as _abc_1
 import grpc as _grpc
 import sys
@@ -90,6 +91,15 @@ class CoordinatorStub:
     """By period, and then by user. Those who held no GPU in a period are left out of it."""
     GetRayCluster: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.JobRequest, _coordinator_pb2.GetRayClusterResponse]
     """How to reach a running Ray job's cluster."""
+    Exec: _grpc.StreamStreamMultiCallable[_coordinator_pb2.ExecRequest, _coordinator_pb2.Output]
+    """Runs a command as a worker of a running job was run. It gets SIGHUP if the call ends first.
+    Here and in Forward, the first request says where to go, and the first response, which is empty, that it is reached.
+    Later requests have only an `input`.
+    """
+    Forward: _grpc.StreamStreamMultiCallable[_coordinator_pb2.ForwardRequest, _coordinator_pb2.Output]
+    """One TCP connection, to a port that one of the job's own processes listens on. NOT_FOUND if none does."""
+    GetStacks: _grpc.UnaryStreamMultiCallable[_coordinator_pb2.JobRequest, _visit_pb2.Stack]
+    """Of each Python in a running job."""
 
 @_typing.type_check_only
 class CoordinatorAsyncStub(CoordinatorStub):
@@ -146,6 +156,15 @@ class CoordinatorAsyncStub(CoordinatorStub):
     """By period, and then by user. Those who held no GPU in a period are left out of it."""
     GetRayCluster: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.JobRequest, _coordinator_pb2.GetRayClusterResponse]  # type: ignore[assignment]
     """How to reach a running Ray job's cluster."""
+    Exec: _aio.StreamStreamMultiCallable[_coordinator_pb2.ExecRequest, _coordinator_pb2.Output]  # type: ignore[assignment]
+    """Runs a command as a worker of a running job was run. It gets SIGHUP if the call ends first.
+    Here and in Forward, the first request says where to go, and the first response, which is empty, that it is reached.
+    Later requests have only an `input`.
+    """
+    Forward: _aio.StreamStreamMultiCallable[_coordinator_pb2.ForwardRequest, _coordinator_pb2.Output]  # type: ignore[assignment]
+    """One TCP connection, to a port that one of the job's own processes listens on. NOT_FOUND if none does."""
+    GetStacks: _aio.UnaryStreamMultiCallable[_coordinator_pb2.JobRequest, _visit_pb2.Stack]  # type: ignore[assignment]
+    """Of each Python in a running job."""
 
 class CoordinatorServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -373,5 +392,32 @@ class CoordinatorServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_coordinator_pb2.GetRayClusterResponse, _abc.Awaitable[_coordinator_pb2.GetRayClusterResponse]]:
         """How to reach a running Ray job's cluster."""
+
+    @_abc_1.abstractmethod
+    def Exec(
+        self,
+        request_iterator: _MaybeAsyncIterator[_coordinator_pb2.ExecRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_coordinator_pb2.Output], _abc.AsyncIterator[_coordinator_pb2.Output]]:
+        """Runs a command as a worker of a running job was run. It gets SIGHUP if the call ends first.
+        Here and in Forward, the first request says where to go, and the first response, which is empty, that it is reached.
+        Later requests have only an `input`.
+        """
+
+    @_abc_1.abstractmethod
+    def Forward(
+        self,
+        request_iterator: _MaybeAsyncIterator[_coordinator_pb2.ForwardRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_coordinator_pb2.Output], _abc.AsyncIterator[_coordinator_pb2.Output]]:
+        """One TCP connection, to a port that one of the job's own processes listens on. NOT_FOUND if none does."""
+
+    @_abc_1.abstractmethod
+    def GetStacks(
+        self,
+        request: _coordinator_pb2.JobRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_visit_pb2.Stack], _abc.AsyncIterator[_visit_pb2.Stack]]:
+        """Of each Python in a running job."""
 
 def add_CoordinatorServicer_to_server(servicer: CoordinatorServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

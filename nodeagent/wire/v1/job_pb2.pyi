@@ -533,6 +533,7 @@ class JobSpec(_message.Message):
     AFTER_ANY_FIELD_NUMBER: _builtins.int
     ARRAY_FIELD_NUMBER: _builtins.int
     VENV_DIGEST_FIELD_NUMBER: _builtins.int
+    TERMINAL_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     ray: _builtins.bool
     """Run the command once, as the driver of a private Ray cluster made of the bundles."""
@@ -579,6 +580,10 @@ class JobSpec(_message.Message):
     def after_any(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def array(self) -> Global___Array: ...
+    @_builtins.property
+    def terminal(self) -> Global___Terminal:
+        """The first worker runs in one, and its log is what that shows."""
+
     def __init__(
         self,
         *,
@@ -604,10 +609,11 @@ class JobSpec(_message.Message):
         after_any: _abc.Iterable[_builtins.str] | None = ...,
         array: Global___Array | None = ...,
         venv_digest: _builtins.str = ...,
+        terminal: Global___Terminal | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_lease", b"_lease", "_output", b"_output", "_stall", b"_stall", "_time_limit", b"_time_limit", "array", b"array", "cluster", b"cluster", "code", b"code", "lease", b"lease", "output", b"output", "setup", b"setup", "stall", b"stall", "time_limit", b"time_limit", "warning", b"warning"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_lease", b"_lease", "_output", b"_output", "_stall", b"_stall", "_time_limit", b"_time_limit", "array", b"array", "cluster", b"cluster", "code", b"code", "lease", b"lease", "output", b"output", "setup", b"setup", "stall", b"stall", "terminal", b"terminal", "time_limit", b"time_limit", "warning", b"warning"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lease", b"_lease", "_output", b"_output", "_stall", b"_stall", "_time_limit", b"_time_limit", "after", b"after", "after_any", b"after_any", "array", b"array", "cluster", b"cluster", "code", b"code", "env", b"env", "fault_retries", b"fault_retries", "grace", b"grace", "group_venvs", b"group_venvs", "groups", b"groups", "lease", b"lease", "name", b"name", "output", b"output", "preemptible", b"preemptible", "priority", b"priority", "ray", b"ray", "retries", b"retries", "setup", b"setup", "stall", b"stall", "time_limit", b"time_limit", "venv_digest", b"venv_digest", "warning", b"warning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lease", b"_lease", "_output", b"_output", "_stall", b"_stall", "_time_limit", b"_time_limit", "after", b"after", "after_any", b"after_any", "array", b"array", "cluster", b"cluster", "code", b"code", "env", b"env", "fault_retries", b"fault_retries", "grace", b"grace", "group_venvs", b"group_venvs", "groups", b"groups", "lease", b"lease", "name", b"name", "output", b"output", "preemptible", b"preemptible", "priority", b"priority", "ray", b"ray", "retries", b"retries", "setup", b"setup", "stall", b"stall", "terminal", b"terminal", "time_limit", b"time_limit", "venv_digest", b"venv_digest", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__lease: _TypeAlias = _typing.Literal["lease"]  # noqa: Y015
     _WhichOneofArgType__lease: _TypeAlias = _typing.Literal["_lease", b"_lease"]  # noqa: Y015
@@ -627,6 +633,32 @@ class JobSpec(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__time_limit) -> _WhichOneofReturnType__time_limit | None: ...
 
 Global___JobSpec: _TypeAlias = JobSpec  # noqa: Y015
+
+@_typing.final
+class Terminal(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROWS_FIELD_NUMBER: _builtins.int
+    COLUMNS_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    rows: _builtins.int
+    columns: _builtins.int
+    kind: _builtins.str
+    """As $TERM has it."""
+    def __init__(
+        self,
+        *,
+        rows: _builtins.int = ...,
+        columns: _builtins.int = ...,
+        kind: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns", "kind", b"kind", "rows", b"rows"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Terminal: _TypeAlias = Terminal  # noqa: Y015
 
 @_typing.final
 class Failure(_message.Message):

@@ -1,4 +1,4 @@
-"""A local port that leads to a port of a Ray head."""
+"""A local port that leads to a port of a job."""
 
 import logging
 import socket

@@ -1,4 +1,4 @@
-"""`login`, `logout` and `token`."""
+"""`login`, `logout`, `token` and `web`."""
 
 import sys
 import time
@@ -6,6 +6,7 @@ import time
 import click
 
 from nodeagent.cli.common import connect, json_option, print_json, print_table, say
+from nodeagent.cli.web import web
 from nodeagent.errors import RefusedError
 
 
@@ -106,4 +107,4 @@ def _day(when: float | None) -> str | None:
     return None if when is None else time.strftime("%Y-%m-%d %H:%M", time.localtime(when))
 
 
-COMMANDS = (login, logout, token)
+COMMANDS = (login, logout, token, web)

@@ -19,6 +19,8 @@ _GLANCES = frozenset(
     {"GetFleet", "CheckJob", "HasSnapshot", "GetJob", "WatchJob", "ListJobs", "ListNodes", "ListGpus", "ListVenvs"}
     | {"WatchFleet", "GetUsage", "ListCredentials", "ServerReflectionInfo"}
     | {"GET /api/version", "GET /api/packages/gcs/{name}", "GET /api/jobs/", "GET /api/jobs/{id}"}
+    | {"GET /web/", "GET /web/{name}", "GET /web/api/fleet", "GET /web/api/timeline", "GET /web/api/ended"}
+    | {"GET /web/api/jobs/{id}"}
 )
 _UPLOADS = frozenset({"UploadSnapshot", "PUT /api/packages/gcs/{name}"})
 # Of these, those that name a job ask `Caller.require_own`.
@@ -27,6 +29,7 @@ _DEEDS = _UPLOADS | {
     *("Exec", "Forward", "GetStacks", "PrefetchVenvs", "PruneVenvs", "RevokeCredentials"),
     *("POST /api/jobs/", "DELETE /api/jobs/{id}", "POST /api/jobs/{id}/stop"),
     *("GET /api/jobs/{id}/logs", "GET /api/jobs/{id}/logs/tail"),
+    *("GET /web/api/jobs/{id}/logs", "POST /web/api/jobs/{id}/cancel"),
 }
 _ALLOWED = {Role.MEMBER: _GLANCES | _DEEDS, Role.MONITOR: {"GET /discovery"}, Role.JOIN: {"JoinNode"}}
 

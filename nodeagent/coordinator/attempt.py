@@ -27,6 +27,9 @@ class Attempt:
     stalled: bool = False
     restored: bool = False  # It comes from a backup, so its nodes may know a later time limit than we do.
     borrowed_from: str | None = None  # The job whose reserved GPUs it took, until that one can start.
+    placed_at: float | None = None
+    prepared_at: float | None = None  # On every node, like the next.
+    joined_at: float | None = None
     started_at: float | None = None
     ended_at: float | None = None
     reason: Reason | None = None  # Why it is stopping, or has ended.

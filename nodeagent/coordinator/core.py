@@ -153,7 +153,7 @@ class Core:
             match decision:
                 case Start(job_id):
                     with self._books.changing(self.jobs[job_id], now) as job:
-                        self._start(job, decision)
+                        self._start(job, decision, now)
                 case Preempt(job_id, for_job):
                     with self._books.changing(self.jobs[job_id], now) as job:
                         job.preempt(Reason("preempted", f"preempted for job {for_job}"))
@@ -162,14 +162,14 @@ class Core:
         if self.scheduler.queue.requests:
             self._books.effects.append(e.AnnounceQueue())
 
-    def _start(self, job: Job, start: Start) -> None:
+    def _start(self, job: Job, start: Start, now: float) -> None:
         bundles = start.bundles
         if job.spec.ray:
             drivers = 0 if job.spec.cluster else 1
             bundles = number(replace(bundle, workers=drivers if bundle.index == 0 else 0) for bundle in bundles)
         first = self.nodes[bundles[0].node].inventory
         attempt = Attempt(self._new_id(), len(job.past) + 1, bundles, first.address, first.simulated)
-        attempt.borrowed_from = start.borrowed_from
+        attempt.borrowed_from, attempt.placed_at = start.borrowed_from, now
         job.start(attempt)
         self._books.tell(attempt.nodes)
         for name in attempt.nodes:

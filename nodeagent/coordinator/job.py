@@ -163,17 +163,18 @@ class Job:
             who = "the driver" if self.spec.ray else "every worker"
             self._stop(JobState.SUCCEEDED, Reason("succeeded", f"{who} exited with code 0"))
         elif in_touch and attempt.goal is Goal.PREPARE and attempt.all_reached(Phase.PREPARED):
-            self._launch()
+            self._launch(now)
         elif in_touch and attempt.goal is Goal.JOIN and attempt.all_reached(Phase.JOINED):
-            attempt.goal = Goal.RUN
+            attempt.goal, attempt.joined_at = Goal.RUN, now
         if self.state is JobState.PREPARING and attempt.goal is Goal.RUN and attempt.all_reached(Phase.RUNNING):
             self.state, self.reason = JobState.RUNNING, Reason("running", f"running {attempt.where}")
             self._mark_started(now)
         if self.spec.stall and self.state is JobState.RUNNING and in_touch:
             self._check_for_stall(self.spec.stall)
 
-    def _launch(self) -> None:
+    def _launch(self, now: float) -> None:
         attempt = self._attempt
+        attempt.prepared_at = now
         for node, report in attempt.reports.items():
             if report.versions != attempt.first.versions:
                 message = f"{report.versions} cannot join the head's {attempt.first.versions}"

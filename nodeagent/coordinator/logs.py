@@ -30,7 +30,10 @@ async def read_logs(
     rank: int | None = None,
     follow: bool = False,
     resume: Sequence[LogChunk] = (),
+    tail: int = 0,
+    containing: str = "",
 ) -> AsyncGenerator[LogChunk]:
+    """`tail` and `containing` are as in a LogsQuery."""
     job = fleet.job(name)
     groups = [each.name for each in job.spec.groups]
     if group not in (None, *groups):
@@ -39,6 +42,8 @@ async def read_logs(
     if attempt is None:
         return
     queries = _queries(job, attempt, group, rank)
+    if tail or containing:
+        queries = {node: replace(query, tail=tail, containing=containing) for node, query in queries.items()}
     logs = [_NodeLogs(fleet, job, attempt, node, query, resume) for node, query in queries.items()]
     at_once = follow and not _is_over(job, attempt)
     async with aclosing(merged([log.read(follow) for log in logs], at_once=at_once)) as chunks:
@@ -100,7 +105,7 @@ class _NodeLogs:
         self._offsets = {self._name_of(at): at.offset for at in resume if at.node == node}
 
     async def read(self, follow: bool) -> AsyncGenerator[LogChunk]:
-        query = replace(self._query, offsets=self._offsets, follow=follow)
+        query = replace(self._query, offsets=self._offsets, follow=follow, eager=self._job.spec.terminal is not None)
         while True:
             try:
                 async with aclosing(self._fleet.links.ask(self._node, logs=query)) as pieces:
@@ -128,8 +133,8 @@ class _NodeLogs:
         return True
 
     def _kept_ends(self, whereabouts: str) -> Iterator[Piece]:
-        """What the coordinator has beyond what was read."""
-        for end in self._fleet.store.log_ends(self._attempt.id, self._node):
+        """What the coordinator has beyond what was read. A search does not tell how far that is."""
+        for end in () if self._query.containing else self._fleet.store.log_ends(self._attempt.id, self._node):
             read = self._offsets.get(end.name, 0)
             if self._query.wants(end.name) and (data := to_bytes(end.text)[max(read - end.offset, 0) :]):
                 if end.offset > read:

@@ -65,8 +65,10 @@ async def run(config: CoordinatorConfig, state: StateDir, ready_fd: int | None, 
             # Imported here, as an embedded run would wait for aiohttp at every start.
             from nodeagent.coordinator import http, metrics
             from nodeagent.coordinator.ray_jobs.api import RayJobs
+            from nodeagent.coordinator.web.routes import Page
 
-            routes = [*metrics.routes(fleet), *RayJobs(fleet, store, state.path / "ray-jobs", config.defaults).routes()]
+            ray_jobs = RayJobs(fleet, store, state.path / "ray-jobs", config.defaults)
+            routes = [*metrics.routes(fleet), *ray_jobs.routes(), *Page(fleet, overviews).routes()]
             server, address = await http.serve(routes, at, access, authority.http_context() if authority else None)
             stack.push_async_callback(server.cleanup)
             return f"{'https' if authority else 'http'}://{dialled_at(address, config.address)}"
@@ -87,7 +89,7 @@ async def run(config: CoordinatorConfig, state: StateDir, ready_fd: int | None, 
         state.publish(Endpoints(dialled_at(users), dialled_at(agents), url, metrics=url and f"{url}/metrics"))
         log.info("serving users on %s and agents on %s, with state in %s", users, agents, state.path)
         if url:
-            log.info("serving /metrics and Ray's Jobs API on %s", url)
+            log.info("serving /web/, /metrics and Ray's Jobs API on %s", url)
         lifetime.ready()
         await lifetime.wait()
 

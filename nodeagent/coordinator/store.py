@@ -177,6 +177,11 @@ class Store:
             last = rows[-1][0]
             yield from (codec.loads(Job, text) for _, text in rows)
 
+    def latest_ended(self, count: int) -> list[Job]:
+        """By arrival, the latest first."""
+        rows = self._db.execute("SELECT job FROM jobs WHERE ended ORDER BY arrival DESC LIMIT ?", (count,))
+        return [codec.loads(Job, text) for (text,) in rows]
+
     def members(self, array_id: str) -> list[Member]:
         """Those that have not ended read as queued: the core knows better."""
         query = (

@@ -1,4 +1,4 @@
-"""Reads an attempt's logs from given offsets, and follows them."""
+"""Reads an attempt's logs from given offsets or from near their ends, and follows or searches them."""
 
 import ctypes
 import os
@@ -59,12 +59,14 @@ def read_logs(workspace: Workspace, query: LogsQuery, ended_fd: int) -> Iterator
         logs = stored_logs(workspace.logs)
         names = [name for name in logs if query.wants(name) and (name == SETUP_LOG or name.isdecimal())]
         for name in sorted(names, key=lambda name: -1 if name == SETUP_LOG else int(name)):
-            yield tails.setdefault(name, _Tail(name, query.offsets.get(name, 0))), logs[name]
+            if name not in tails:
+                tails[name] = _Tail(name, query.offsets.get(name) or _start(logs[name], query.tail))
+            yield tails[name], logs[name]
 
     if query.follow:
         changes = _watch(workspace.logs)
         while True:
-            pieces = [piece for tail, log in current_tails() if (piece := tail.read(log, patient=True))]
+            pieces = [piece for tail, log in current_tails() if (piece := tail.read(log, patient=not query.eager))]
             yield from pieces
             sleepless = changes is None or any(tail.waiting_since for tail in tails.values())
             timeout = 0 if pieces else _LINE_PATIENCE / 2 if sleepless else None
@@ -74,7 +76,23 @@ def read_logs(workspace: Workspace, query: LogsQuery, ended_fd: int) -> Iterator
             if changes is not None and ready:
                 os.read(changes, 65536)
     for tail, log in current_tails():
-        yield from tail.rest(log)
+        yield from _matching(tail.rest(log), query.containing) if query.containing else tail.rest(log)
+
+
+def _start(log: StoredLog, tail: int) -> int:
+    """Of the first whole line in the last `tail` bytes or, if no line begins there, of those bytes."""
+    if tail <= 0 or (size := log.size()) <= tail:
+        return 0
+    start, data = log.read(size - tail - 1, min(tail, _CHUNK_BYTES))
+    return start + max(data.find(b"\n"), 0) + 1
+
+
+def _matching(pieces: Iterator[Piece], text: str) -> Iterator[Piece]:
+    sought = text.encode().lower()
+    for piece in pieces:
+        if sought in piece.data.lower():
+            lines = (line + b"\n" for line in piece.data.split(b"\n") if sought in line.lower())
+            yield Piece(b"".join(lines), piece.name, piece.offset)
 
 
 def _watch(folder: Path) -> int | None:

@@ -1,0 +1,63 @@
+// The frame around the views, and which of them the address asks for.
+
+import { connection, signIn } from "./api.js";
+import { showTips } from "./dom.js";
+
+// Each module's `show(signal, ...parts)` returns its element, and keeps it live until the signal aborts.
+const VIEWS = [
+  { pattern: /^\/jobs\/([\w-]+)\/ray$/, tab: "#/jobs", module: "./dashboard.js" },
+  { pattern: /^\/jobs\/(.+)$/, tab: "#/jobs", module: "./job.js" },
+  { pattern: /^\/jobs$/, tab: "#/jobs", module: "./jobs.js" },
+  { pattern: /^\/timeline$/, tab: "#/timeline", module: "./timeline.js" },
+  { pattern: /(?:)/, tab: "#/", module: "./fleet.js" },
+];
+
+const main = document.querySelector("main");
+let shown = new AbortController();
+
+async function navigate(event) {
+  shown.abort();
+  const { signal } = (shown = new AbortController());
+  await signIn();
+  const path = location.hash.slice(1);
+  const { pattern, tab, module } = VIEWS.find((view) => view.pattern.test(path));
+  const view = await import(module);
+  if (signal.aborted) return;
+  for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === tab ? "page" : null;
+  main.replaceChildren(view.show(signal, ...path.match(pattern).slice(1)));
+  if (event) main.focus({ preventScroll: true });
+  scrollTo(0, 0);
+}
+
+function offerThemes(button) {
+  const system = matchMedia("(prefers-color-scheme: dark)");
+  const isDark = () => (localStorage.theme ? localStorage.theme === "dark" : system.matches);
+  const apply = () => {
+    document.documentElement.style.colorScheme = localStorage.theme ?? "";
+    button.ariaPressed = isDark();
+  };
+  button.onclick = () => {
+    if (isDark() !== system.matches) delete localStorage.theme;
+    else localStorage.theme = isDark() ? "light" : "dark";
+    apply();
+  };
+  system.onchange = apply;
+  apply();
+}
+
+connection.addEventListener("trouble", ({ detail }) => {
+  const notice = document.getElementById("notice");
+  if (notice.textContent !== detail) notice.textContent = detail;
+});
+connection.addEventListener("user", ({ detail }) => {
+  document.getElementById("user").textContent = detail.admin ? `${detail.user} (admin)` : detail.user;
+});
+addEventListener("keydown", (event) => {
+  if (event.key !== "/" || event.ctrlKey || event.metaKey || event.target.matches("input, select")) return;
+  event.preventDefault();
+  main.querySelector("input[type=search]")?.focus();
+});
+addEventListener("hashchange", navigate);
+offerThemes(document.getElementById("theme"));
+showTips(document.getElementById("tip"));
+navigate();

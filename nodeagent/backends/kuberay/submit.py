@@ -11,6 +11,7 @@ import io
 import json
 import os
 import re
+import signal
 import sys
 import tarfile
 import time
@@ -157,4 +158,5 @@ async def main() -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # A container's first process ignores it by default.
     asyncio.run(main())

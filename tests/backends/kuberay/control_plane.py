@@ -68,8 +68,9 @@ class ControlPlane:
     def items(self, plural):
         return self("GET", plural)["items"]
 
-    def kubeconfig(self, user, port=None):
-        cluster = {"server": f"https://127.0.0.1:{port or self.port}", "certificate-authority": str(self.certificate)}
+    def kubeconfig(self, user, port=None, scheme="https"):
+        port = port or self.port
+        cluster = {"server": f"{scheme}://127.0.0.1:{port}", "certificate-authority": str(self.certificate)}
         config = {
             "apiVersion": "v1",
             "kind": "Config",
@@ -78,7 +79,7 @@ class ControlPlane:
             "users": [{"name": user, "user": {"token": self.tokens.get(user, "wrong")}}],
             "contexts": [{"name": user, "context": {"cluster": "test", "user": user}}],
         }
-        path = self.folder / f"{user}-{port or self.port}.kubeconfig"
+        path = self.folder / f"{user}-{scheme}-{port}.kubeconfig"
         if not path.exists():  # Another thread may be reading it.
             path.write_text(yaml.safe_dump(config))
         return path

@@ -26,6 +26,7 @@ def bind(source, path, read_only=False):
         mount("none", root + path, BIND | REMOUNT | READ_ONLY)
 
 
+os.dup2(1, 2)  # Only now: what `unshare` says of a killed child is not the container's output.
 root, hostname, mounts, *command = sys.argv[1:]
 mount("none", root, 0, b"tmpfs")
 for entry in os.scandir("/"):

@@ -37,7 +37,7 @@ class Container:
         unshare = ["unshare", "--mount", "--uts", "--pid", "--fork", "--mount-proc", "--kill-child"]
         enter = [sys.executable, "-IS", Path(__file__).with_name("enter.py"), pod.folder / "root", pod.name[:63]]
         command = [*unshare, *enter, json.dumps(mounts), *spec["command"], *spec.get("args", [])]
-        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         self.process = subprocess.Popen(command, env=self.env, start_new_session=True, **pipes)
         self.reader = threading.Thread(target=self._read, args=[pod.folder / f"{spec['name']}.log"], daemon=True)
         self.reader.start()

@@ -1,7 +1,9 @@
 """Calls to Run:ai: the token, timeouts and back-off. No body is ever logged, and no error repeats a secret."""
 
+import json
 import logging
 import math
+import os
 import random
 import ssl
 import threading
@@ -20,6 +22,7 @@ from nodeagent.errors import DeniedError, NotFoundError, RefusedError, Unavailab
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
 _LONGEST_PAUSE = 30
+_GRANT = "client_credentials"
 
 
 class ConflictError(RefusedError):
@@ -42,17 +45,18 @@ class Api:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         try:
-            self.tls = ssl.create_default_context(cafile=settings.ca_file)
+            self.tls = ssl.create_default_context(cafile=settings.ca_file and os.path.expanduser(settings.ca_file))
         except OSError as error:
             raise RefusedError(f"cannot read certificates from the ca_file {settings.ca_file}: {error}") from None
         self._http = httpx.Client(base_url=settings.base_url, timeout=settings.request_timeout, verify=self.tls)
-        self._hidden = {settings.client_secret, quote_plus(settings.client_secret)}
+        self._hidden: set[str] = set()
+        self.hide(settings.client_secret)
         self._lock = threading.Lock()
         self._token = ""
         self._renew_at = -math.inf
 
     def get(self, path: str, **query: Any) -> Any:
-        return self.retrying(lambda: _json(self.once("GET", path, params=query)))
+        return self.retrying(lambda: table_in(self.once("GET", path, params=query)))
 
     def send(self, method: str, path: str, **options: Any) -> httpx.Response:
         """For requests that do no harm when repeated."""
@@ -92,8 +96,11 @@ class Api:
             pause = min(2 * pause, _LONGEST_PAUSE)
 
     def hide(self, *secrets: str) -> None:
-        """From errors, since a server may quote the request that it refuses."""
-        self._hidden.update(filter(None, secrets))
+        """From errors, since a server may quote the request that it refuses, in any of the forms that it had there."""
+        for secret in filter(None, secrets):
+            variable = secret.replace("$", "$$")
+            in_json = [json.dumps(variable, ensure_ascii=each)[1:-1] for each in (True, False)]
+            self._hidden.update([secret, quote_plus(secret, errors="replace"), variable, *in_json])
 
     def error(self, request: str, status: int, body: str, retry_after: str | None = None) -> Exception:
         for secret in sorted(self._hidden.copy(), key=len, reverse=True):
@@ -128,26 +135,33 @@ class Api:
     def _fresh_token(self, instead_of: str | None = None) -> str:
         with self._lock:
             if self._token == instead_of or time.time() >= self._renew_at:  # By the clock that runs on during sleep.
-                reply = self._grant()
-                self._token = reply["access_token"]
-                self._renew_at = time.time() + 0.8 * (reply.get("expires_in") or math.inf)
+                self._token, life = self._grant()
+                self._renew_at = time.time() + 0.8 * life
                 self.hide(self._token)
             return self._token
 
-    def _grant(self) -> Any:
-        credentials = {"client_id": self._settings.client_id, "client_secret": self._settings.client_secret}
+    def _grant(self) -> tuple[str, float]:
+        """A token, and the seconds for which it lasts."""
         try:
-            response = self._request("POST", "/api/v2/token", data={"grant_type": "client_credentials", **credentials})
+            response = self._ask_for_token(self._settings.client_id, self._settings.client_secret)
         except RefusedError as error:
-            raise UnknownCallerError(
-                error.message, error.hint or "check base_url, client_id and client_secret"
-            ) from None
-        if "access_token" not in (reply := _json(response)):
+            hint = error.hint or "check base_url, client_id and client_secret"
+            raise UnknownCallerError(error.message, hint) from None
+        reply = table_in(response)
+        if not (token := reply.get("access_token") or reply.get("accessToken")):
             raise RefusedError(f"{response.url} gave no token", "check base_url")
-        return reply
+        return token, reply.get("expires_in") or reply.get("expiresIn") or math.inf
+
+    def _ask_for_token(self, client: str, secret: str) -> httpx.Response:
+        try:
+            form = {"grant_type": _GRANT, "client_id": client, "client_secret": secret}
+            return self._request("POST", "/api/v2/token", data=form)
+        except NotFoundError:  # An older tenant.
+            body = {"grantType": _GRANT, "clientId": client, "clientSecret": secret}
+            return self._request("POST", "/api/v1/token", json=body)
 
 
-def _json(response: httpx.Response) -> dict[str, Any]:
+def table_in(response: httpx.Response) -> dict[str, Any]:
     with suppress(ValueError):
         if isinstance(reply := response.json(), dict):
             return reply

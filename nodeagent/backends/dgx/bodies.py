@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import re
 import tarfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -26,6 +27,8 @@ _PATIENCE = {"RAY_raylet_start_wait_time_s": "180", "RAY_agent_register_timeout_
 _ONE_TRY = {"backoffLimit": 0, "restartPolicy": "Never"}  # By default, a failed workload runs six more times.
 # What a mover needs of `custom_spec` to start wherever the job can, and to write as the same user.
 _FOR_MOVERS = ("security", "imagePullSecrets", "nodePools", "tolerations")
+# Without docstrings and comments the program fits one mover's arguments, which saves every start a round of pods.
+_PROSE = re.compile(rb'^ *""".*?"""$|(?:^|  ) *# [^\n]*', re.MULTILINE | re.DOTALL)
 
 
 def workload_name(kind: Kind, name: str) -> str:
@@ -69,7 +72,7 @@ def variables_of(spec: Mapping[str, Any]) -> dict[str, str]:
 
 
 def program(settings: Settings, work: Work) -> bytes:
-    """The pods' program and its plan, as a tar.gz. It holds no variable's value."""
+    """The pods' program and its plan, as a tar.gz. It holds no secret."""
     master, workers = _layout(settings)
     flags = ["--disable-usage-stats", f"--num-gpus={settings.gpus_per_node}"]
     flags += ["--min-worker-port=0", "--max-worker-port=0"]
@@ -87,8 +90,9 @@ def program(settings: Settings, work: Work) -> bytes:
         "time_limit": work.time_limit,
         "grace": GRACE,
     }
-    files = {f"pod/{path.name}": path.read_bytes() for path in sorted(Path(__file__).with_name("pod").glob("*.py"))}
-    files["start.py"] = Path(raynode.__file__).with_name("start.py").read_bytes()
+    paths = {f"pod/{path.name}": path for path in sorted(Path(__file__).with_name("pod").glob("*.py"))}
+    paths["start.py"] = Path(raynode.__file__).with_name("start.py")
+    files = {name: _PROSE.sub(b"", path.read_bytes()) for name, path in paths.items()}
     return tarball({**files, "plan.json": json.dumps(plan).encode()})
 
 

@@ -91,6 +91,8 @@ class DGXCloudExecutor(Settings, Executor):
 
     def deploy_script_to_pvc(self, script_content: str, dest_path: str) -> None:
         """Writes a file that can be run. `dest_path` is where pods will see it."""
+        if not isinstance(script_content, str):
+            raise RefusedError(f"script_content must be the script's text, not {type(script_content).__name__}")
         path = self.on_pvc(dest_path)
         self.on_pvc(str(path.parent))
         tarball = bodies.tarball({path.name: script_content.encode()}, mode=0o755)

@@ -31,6 +31,7 @@ _STATES = {
     "Stopped": JobState.CANCELLED,
 }
 _TAIL_BYTES = 1 << 17  # More than any report.
+_TAIL_LINES = _TAIL_BYTES >> 14  # The kubelet counts each 16 KiB of a long line as a line.
 
 
 class Gang:
@@ -132,7 +133,7 @@ class Gang:
                     file.seek(max(file.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
                     return last_report(file.read(), self._mark)
             if head:
-                return last_report(self._api(head).log(tailLines=1), self._mark)
+                return last_report(self._api(head).log(tailLines=_TAIL_LINES), self._mark)
         return {}
 
     def _passes(self, follow: bool) -> Iterator[bool]:

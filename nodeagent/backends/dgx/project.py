@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from nodeagent.backends.dgx.api import Api, ConflictError, PassingError
+from nodeagent.backends.dgx.api import Api, ConflictError, PassingError, table_in
 from nodeagent.backends.dgx.bodies import variables_of
 from nodeagent.backends.dgx.settings import Settings, origin
 from nodeagent.errors import NotFoundError, RefusedError
@@ -79,7 +79,7 @@ class Project:
                 return str(found["id"])
             sent = True
             try:
-                return str(self.api.once("POST", f"{WORKLOADS}/{kind}", json={**body, **ids}).json()["workloadId"])
+                return str(table_in(self.api.once("POST", f"{WORKLOADS}/{kind}", json={**body, **ids}))["workloadId"])
             except ConflictError as error:
                 raise PassingError(error.message) from None  # The listing may be behind.
 

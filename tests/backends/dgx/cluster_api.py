@@ -10,6 +10,7 @@ from tests.backends.dgx.tenant import PROJECT, Refusal
 
 KINDS = {"distributed/pytorch": "distributed", "workspace/runai": "workspaces"}
 MAX_MESSAGE = 32 * 1024  # The real server reads no more of a message.
+RECORD = 16 * 1024  # Container runtimes store a longer line in parts, which the kubelet counts as lines.
 
 
 def render(lines, query):
@@ -17,7 +18,8 @@ def render(lines, query):
         since = datetime.fromisoformat(query["sinceTime"]).replace(microsecond=0)
         lines = [(when, line) for when, line in lines if when >= since]
     if "tailLines" in query:
-        lines = lines[-int(query["tailLines"]) :]
+        records = [(when, line[at : at + RECORD]) for when, line in lines for at in range(0, len(line), RECORD)]
+        lines = records[-int(query["tailLines"]) :]
     stamped = query.get("timestamps") == "true"
     return b"".join(f"{when:%Y-%m-%dT%H:%M:%S.%f}000Z ".encode() * stamped + line for when, line in lines)
 

@@ -4,6 +4,7 @@ import asyncio
 import re
 import secrets
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from aiohttp import web
@@ -37,6 +38,7 @@ class Fault:
     retry_after: str | None = None
     delay: float = 0
     message: str = "injected"
+    meanwhile: Callable[[], object] = lambda: None
 
 
 def unknown_fields(sent, known, path=""):
@@ -79,11 +81,14 @@ class Tenant:
         self.ignores_filters = False
         self.unschedulable = set()  # The kinds of workload that stay pending.
         self.always_a_master = False
+        self.listings_behind = 0  # How many listings leave out the workload that was made last.
+        self.admit = lambda body: None  # Sees each new workload, and may change or refuse it.
 
     def routes(self):
         workload = "/api/v1/workloads/{kind:distributed|workspaces}"
         return [
             web.post("/api/v2/token", self.token),
+            web.post("/api/v1/token", self.old_token),
             web.get("/api/v1/org-unit/projects", self.list_projects),
             web.get(f"/api/v1/clusters/{CLUSTER_ID}", self.cluster),
             web.get("/api/v1/workloads", self.list_workloads),
@@ -101,6 +106,9 @@ class Tenant:
     def is_authorized(self, request):
         return self.tokens.get(request.headers.get("Authorization", "").removeprefix("Bearer "), 0) > time.monotonic()
 
+    def count(self, request):
+        return sum(bool(re.search(request, line)) for line in self.requests)
+
     def named(self, name):
         return next((workload for workload in self.workloads.values() if workload.name == name), None)
 
@@ -108,7 +116,7 @@ class Tenant:
     async def front(self, request, handler):
         self.requests.append(line := f"{request.method} {request.path}")
         try:
-            if request.path != "/api/v2/token" and not self.is_authorized(request):
+            if not request.path.endswith("/token") and not self.is_authorized(request):
                 raise Refusal(401, "the token is missing or has expired")
             fault = next((fault for fault in self.faults if fault.times and re.search(fault.request, line)), None)
             if fault is None:
@@ -118,6 +126,7 @@ class Tenant:
                 await handler(request)
         except Refusal as refusal:
             return web.json_response({"code": refusal.status, "message": refusal.message}, status=refusal.status)
+        fault.meanwhile()
         await asyncio.sleep(fault.delay)
         if fault.status is None:
             request.transport.abort()
@@ -129,9 +138,18 @@ class Tenant:
         form = dict(await request.post())
         if form != {"grant_type": "client_credentials", "client_id": CLIENT_ID, "client_secret": CLIENT_SECRET}:
             raise Refusal(401, f"invalid credentials: {form}")  # As careless as a server may be.
-        self.tokens[token := secrets.token_hex(16)] = time.monotonic() + self.token_life
-        reply = models.OAuth2TokenResponse(access_token=token, token_type="Bearer", expires_in=self.token_life)
+        reply = models.OAuth2TokenResponse(access_token=self.grant(), token_type="Bearer", expires_in=self.token_life)
         return web.json_response(reply.to_dict())
+
+    async def old_token(self, request):
+        wanted = {"grantType": "client_credentials", "clientId": CLIENT_ID, "clientSecret": CLIENT_SECRET}
+        if await request.json() != wanted:
+            raise Refusal(401, "invalid credentials")
+        return web.json_response({"accessToken": self.grant(), "expiresIn": self.token_life})
+
+    def grant(self):
+        self.tokens[token := secrets.token_hex(16)] = time.monotonic() + self.token_life
+        return token
 
     def page(self, request, key, items):
         for rule in filter(None, "" if self.ignores_filters else request.query.get("filterBy", "").split(",")):
@@ -150,13 +168,18 @@ class Tenant:
         return web.json_response(reply)
 
     async def list_workloads(self, request):
-        return self.page(request, "workloads", [summary(workload) for workload in self.workloads.values()])
+        listed = list(self.workloads.values())
+        if listed and self.listings_behind:
+            self.listings_behind -= 1
+            listed.pop()
+        return self.page(request, "workloads", [summary(workload) for workload in listed])
 
     async def create(self, request):
         kind, body = request.match_info["kind"], await request.json()
         check(kind, body)
         if (body["projectId"], body["clusterId"]) != (PROJECT_ID, CLUSTER_ID):
             raise Refusal(404, "no such project")
+        self.admit(body)
         workload = Workload(kind, body, self.image)
         if self.named(workload.name):
             raise Refusal(409, f"the workload {workload.name} already exists")

@@ -7,6 +7,7 @@ import pytest
 
 from nodeagent import JobState, NotFoundError, RayCluster, RayJob
 from nodeagent.backends.work import Kind, Work
+from tests.backends.dgx.tenant import Fault
 from tests.support.waiting import until
 
 SIDES = pytest.mark.parametrize("side", ["executor", "inside"])
@@ -66,8 +67,10 @@ def test_resumed_workload_is_not_misled_by_the_files_of_its_first_run(world, ten
     [
         ({"command": "printf oops; exit 42"}, 42, "oops"),
         ({"command": "echo no", "setup": '[ "$NODEAGENT_NODE_RANK" != 2 ] || { echo bad; exit 5; }'}, 5, "bad\n"),
+        ({"command": "echo no", "setup": r"head -c 9000 /dev/zero | tr '\0' '\33'; exit 6"}, 6, "\33" * 9000),
         ({"command": "echo zzz; sleep inf", "time_limit": 1}, 124, "zzz\n"),
     ],
+    ids=["command", "set-up of one rank", "set-up with much to say", "time limit"],
 )
 def test_failure_ends_every_pod_with_its_code(world, tenant, work, code, said):
     executor = world.executor(nodes=3)
@@ -150,3 +153,18 @@ def test_cluster_that_is_not_scheduled_times_out_with_the_reason(world, tenant):
     tenant.unschedulable = {"distributed"}
     with pytest.raises(TimeoutError, match=r"queued.*over its quota"):
         RayCluster("c", world.inside()).start(timeout=0.1)
+
+
+def test_one_node_is_a_distributed_workload_too_and_its_name_is_free_once_it_has_ended(world, tenant):
+    job = RayJob("j", world.inside(nodes=1))
+    for word in ("first", "second"):
+        job.start(f"ls; touch left-over; echo {word}")
+        assert (job.wait(60).state, job.logs()) == (JobState.SUCCEEDED, f"{word}\n")
+    assert [pod.name for workload in tenant.workloads.values() for pod in workload.pods] == ["na-job-j-worker-0"]
+
+
+def test_job_deleted_while_its_log_is_being_asked_for_ends_as_cancelled(world, tenant):
+    job = running(world.executor(nodes=1, retry_time=20))
+    tenant.faults.append(Fault("logs/download", 500, meanwhile=tenant.workloads.clear))
+    status = job.wait(60)
+    assert (status.state, status.exit_code) == (JobState.CANCELLED, 143)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 MIN_RAY_VERSION = (2, 52)  # The first with token authentication.
+QUICK_VERSIONS = {(2, minor) for minor in range(52, 62)}  # Those whose internals quick.py has been run against.
 NO_ANSWER = "did not answer"
 
 # For the node and for every driver that attaches to it.
@@ -28,7 +29,7 @@ def start_command(
 
     Run it with QUIET_ENV, and give it a `--node-ip-address` other than 127.0.0.1, which Ray would replace. Nodes with
     the same `shared` folder start in turn. With `--address=`, it waits `patience` seconds for the head, and then exits
-    saying NO_ANSWER.
+    saying NO_ANSWER. With `--quick`, which is ours and only for QUICK_VERSIONS, quick.py stands in for Ray's command.
     """
     own = (python, Path(__file__).with_name("start.py"), scratch, shared or "", patience)
     return [*map(str, own), "--disable-usage-stats", *arguments]

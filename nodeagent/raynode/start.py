@@ -16,6 +16,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -70,18 +71,28 @@ def take_turn(folder: str) -> None:
     fcntl.flock(os.open(folder, os.O_DIRECTORY), fcntl.LOCK_EX)  # Until this process ends. Ray's do not inherit it.
 
 
-def main(scratch: str, shared: str, patience: str, *arguments: str) -> None:
-    use_private_home(Path(scratch) / "home")
+def load(arguments: Sequence[str]) -> Any:
+    """Does the imports, and returns the function that starts the node."""
+    if "--quick" in arguments:
+        import runpy
+
+        return runpy.run_path(str(Path(__file__).with_name("quick.py")))["load"](arguments)
     from ray.scripts.scripts import main as ray_main
 
+    sys.argv = ["ray", "start", *arguments]
+    return ray_main
+
+
+def main(scratch: str, shared: str, patience: str, *arguments: str) -> None:
+    use_private_home(Path(scratch) / "home")
+    start = load(arguments)
     for argument in arguments:
         if argument.startswith("--address="):
             wait_for_head(address := argument.partition("=")[2], float(patience))
             require_heads_versions(address)
     if shared:
         take_turn(shared)
-    sys.argv = ["ray", "start", *arguments]
-    ray_main()
+    start()
 
 
 if __name__ == "__main__":

@@ -55,8 +55,8 @@ def listening_ports(processes):
 
 
 @pytest.mark.skipif(not seal.is_sealed() or not shutil.which("strace"), reason="needs strace, and a sealed namespace")
-@pytest.mark.parametrize("dashboard", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_ray_tries_to_send_nothing_outside_and_user_code_keeps_its_home(shell, tmp_path, minimal_ray, dashboard):
+@pytest.mark.parametrize("release", ["unknown", pytest.param("known", marks=pytest.mark.slow)])
+def test_ray_tries_to_send_nothing_outside_and_user_code_keeps_its_home(shell, tmp_path, minimal_ray, release):
     # Without the suite's own precautions, so that only the product's are tested. The seal holds if they fail.
     (home := tmp_path / "real-home").mkdir()
     shell.env = {name: value for name, value in shell.env.items() if not name.startswith("RAY_")} | {"HOME": str(home)}
@@ -66,7 +66,11 @@ def test_ray_tries_to_send_nothing_outside_and_user_code_keeps_its_home(shell, t
     # The one report that Ray sends with usage statistics off comes after the probes: once it is tried, they are over.
     until_reported = f"import time\nwhile 'sin_port=htons(1),' not in open('{tmp_path}/trace').read(): time.sleep(0.1)"
     flags = ["--simulate", "2x1", "--nodes", 2, "--ray", "--setup", "setup.sh"]
-    flags += [] if dashboard else ["--interpreter", minimal_ray]
+    if release == "unknown":  # It gets plain `ray start`, without which a minimal Ray would never report.
+        later = packages.write(tmp_path / "later", {"ray-2.999.0.dist-info/METADATA": "Name: ray\nVersion: 2.999.0\n"})
+        flags += ["--interpreter", minimal_ray, "--env", f"PYTHONPATH={later}"]
+    else:  # The dashboard sends it, and starts when it is first asked.
+        until_reported = f"import ray.util.state; ray.util.state.list_nodes(timeout=180)\n{until_reported}"
 
     actors = found(shell("run", *flags, *survey(then=until_reported)).stdout.splitlines())["actors"]
 

@@ -14,7 +14,7 @@ REPO = Path(__file__).parents[2]
 WHEELS = REPO / ".wheels"
 UV_CACHE = WHEELS / "uv-cache"
 RAY = version("ray")
-OLDER_RAY = "2.52.1"
+OLDER_RAY, MIDDLE_RAY = "2.52.1", "2.56.1"
 
 # Each list is resolved by itself, so two may hold different versions of one package.
 WANTED = [
@@ -23,6 +23,7 @@ WANTED = [
     ["scikit-learn"],
     ["dumb-init"],
     [f"ray[default]=={OLDER_RAY}"],
+    [f"ray[default]=={MIDDLE_RAY}"],
 ]
 
 # Only beside an installed PyTorch, as in CI: for most platforms it is a download of several GB.

@@ -49,6 +49,7 @@ class InstalledRay:
     versions: str  # All nodes must share them.
     has_dashboard: bool
     has_client_server: bool
+    starts_quickly: bool = False
 
 
 def inspect(python: str, env: Mapping[str, str]) -> InstalledRay:
@@ -60,9 +61,10 @@ def inspect(python: str, env: Mapping[str, str]) -> InstalledRay:
     hint = f"add 'ray[default]>={oldest}' to the job's dependencies"
     if ray == "none":
         raise RefusedError("--ray needs Ray in the job's venv, and it has none", hint)
-    if tuple(map(int, re.findall(r"\d+", ray)[:2])) < raynode.MIN_RAY_VERSION:
+    if (release := tuple(map(int, re.findall(r"\d+", ray)[:2]))) < raynode.MIN_RAY_VERSION:
         raise RefusedError(f"the venv's Ray {ray} is too old: token authentication came with {oldest}", hint)
-    return InstalledRay(python, f"Ray {ray} on Python {version}", has_dashboard == "True", has_grpc == "True")
+    quick = release in raynode.QUICK_VERSIONS and "RAY_START_HOOK" not in env  # Only Ray's command calls the hook.
+    return InstalledRay(python, f"Ray {ray} on Python {version}", has_dashboard == "True", has_grpc == "True", quick)
 
 
 def dashboard_port(ray: InstalledRay, head_ports: Sequence[int]) -> int | None:
@@ -139,6 +141,8 @@ def start_command(assignment: Assignment, ray: InstalledRay, head: str, ports: S
         flags |= dict(zip(_NODE_PORTS, ports, strict=True)) | {"address": head}
     arguments = [f"--{flag}={value}" for flag, value in flags.items()]
     role = ["--head", "--no-monitor"] if launch.is_head else []  # The monitor is the autoscaler.
+    if ray.starts_quickly and not launch.spec.cluster:  # A lasting one is not ready until its dashboard is.
+        role.append("--quick")
     # Our own head may still be importing from a slow disk. Someone else's is either up or not.
     patience = 10 if launch.spec.outside_head else 300
     scratch, shared = assignment.workspace.scratch, raynode.ray_temp_dir(assignment.attempt_id)

@@ -73,6 +73,8 @@ def forward(job: str, port: int, group: str | None, rank: int | None, local_port
     with listen(*(choices if local_port is None else [local_port])) as way_in:
         click.echo(way_in.url)
         say(f"forwarding to port {port} of job {found.id}; Ctrl-C ends that")
+        if port == 8265:
+            say(f"Ray's dashboard asks for the RAY_AUTH_TOKEN of: nodeagent ray env {found.id}")
         client.wait(found)
     say(f"job {found.id} has ended")
 

@@ -4,7 +4,10 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from dataclasses import replace
+
+import grpc
 
 from nodeagent.coordinator.enrolment import Enrolment, calling_node
 from nodeagent.coordinator.events import NodeConnected, NodeDisconnected, NodeObserved
@@ -103,8 +106,10 @@ def _query_id(context: Context) -> str:
     return str(dict(context.invocation_metadata() or ()).get("query-id", ""))
 
 
-def _pieces(requests: AsyncIterator[pb.Piece]) -> AsyncIterator[Piece]:
-    return (from_wire(Piece, piece) async for piece in requests)
+async def _pieces(requests: AsyncIterator[pb.Piece]) -> AsyncIterator[Piece]:
+    with suppress(grpc.aio.UsageError):  # The call has ended under the asker, who reads these in a task of its own.
+        async for piece in requests:
+            yield from_wire(Piece, piece)
 
 
 def _observed(message: pb.Observed, speaker: str | None) -> Observed:

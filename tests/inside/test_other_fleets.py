@@ -61,3 +61,17 @@ def test_older_agent_older_supervisor_and_absent_node_each_say_so(shell):
         door.unlink()  # An earlier release made none.
         with pytest.raises(NodeagentError, match="started by an earlier release"):
             client.exec(job, ["true"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("daemon", "why"), [("sim-0", "sim-0 is offline"), ("coordinator", "broke")])
+def test_command_is_hung_up_when_its_way_in_breaks_and_the_job_runs_on(shell, daemon, why):
+    pids = shell.up("--simulate", "1x1")
+    job = shell.running("--", "sleep", 600)
+    process = shell.start("exec", job.id, "--", "sh", "-c", "echo $$; exec sleep 600")
+    pid = int(process.stdout.readline())
+    kill(pids[daemon])
+    assert why in finish(process, code=1).stderr
+    until(lambda: not alive(pid))
+    assert alive(job.workers[0].pid)
+    shell.up()

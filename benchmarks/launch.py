@@ -3,8 +3,10 @@
 Warm means that the venv is cached and the code uploaded. Each rank reads the clock as its first act.
 """
 
+import sys
 import time
 from collections.abc import Iterator
+from functools import partial
 
 from benchmarks.harness import Bench, Row, within
 from benchmarks.harness.fleet import secure_fleet
@@ -17,9 +19,9 @@ def run(bench: Bench) -> Iterator[Row]:
     with secure_fleet(bench.folder) as fleet:
         client, project = fleet.client, write_project(fleet.project)
 
-        def submit() -> float:
+        def submit(**flags: object) -> float:
             start = time.time()
-            job = client.wait(client.submit(CLOCK, nodes=2, gpus_per_node=4, cwd=project))
+            job = client.wait(client.submit(CLOCK, nodes=2, gpus_per_node=4, cwd=project, **flags))
             return last_stamp(b"".join(chunk.data for chunk in client.logs(job)).decode(), 8) - start
 
         def srun() -> float:
@@ -31,3 +33,7 @@ def run(bench: Bench) -> Iterator[Row]:
 
         samples = bench.turns({"Client.submit": submit, "srun -N2 -n8": srun}, rounds=21)
         yield Row("from the submit until the last rank runs", samples, within(1.5))
+
+        bare = partial(submit, in_place=True, interpreter=sys.executable)
+        samples = bench.turns({"Client.submit": bare, "srun -N2 -n8": srun}, rounds=21)
+        yield Row("the same with no code to ship and no venv to make, as for srun", samples, within(1.5))

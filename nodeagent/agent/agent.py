@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import aclosing, suppress
@@ -17,6 +16,7 @@ from nodeagent.agent.checkup import check_up
 from nodeagent.agent.children import Children
 from nodeagent.agent.core import Core
 from nodeagent.agent.disk import GpuFile, shortage
+from nodeagent.agent.downloads import Downloads
 from nodeagent.agent.leases import locked_gpus
 from nodeagent.agent.reader import Errand
 from nodeagent.agent.supervisors import Supervisors, kill_orphans
@@ -58,6 +58,7 @@ class Agent:
         self._config, self._node, self._gpu_file, self._sampler = config, node, gpu_file, sampler
         self._children, self._supervisors, self._uplink, self._lifetime = children, supervisors, uplink, lifetime
         self._fetches: dict[str, asyncio.Task[None]] = {}
+        self._downloads = Downloads(node.state_dir, uplink.download)
         self._snapshots: dict[str, IO[bytes]] = {}  # Fetched, and not yet handed to a supervisor.
         self._attempt_ended = asyncio.Event()
         self._sweep_due = asyncio.Event()
@@ -183,8 +184,7 @@ class Agent:
         last_look = asyncio.ensure_future(self._sampler.sample())
         try:
             if digest := launch.spec.code.snapshot:
-                file = self._snapshots[attempt_id] = tempfile.TemporaryFile(dir=self._node.state_dir)  # noqa: SIM115
-                await self._uplink.download(digest, file)
+                self._snapshots[attempt_id] = await self._downloads.open(digest)
         except (NodeagentError, OSError) as error:
             self._handle(events.AttemptLost(attempt_id, "code_failed", f"the code cannot be fetched: {error}"))
         self.on_sample(await last_look)

@@ -14,17 +14,23 @@ from contextlib import suppress
 from pathlib import Path
 
 import nodeagent.venvs.builder  # noqa: F401  # Like the codec above, it would be imported on first use.
+from nodeagent.agent.assignment import Assignment
 from nodeagent.agent.children import Child
+from nodeagent.agent.reader import Errand
 from nodeagent.agent.reader.main import read
 from nodeagent.agent.supervisor.confinement import Confinement
 from nodeagent.agent.supervisor.main import supervise
+from nodeagent.agent.supervisor.prepare import Update
 from nodeagent.model import codec
+from nodeagent.model.attempt import Order, Report
 
 _MAX_REQUEST_BYTES = 64 << 10
 
 
 def main() -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps them.
+    for kind in (Child, Assignment, Errand, Order, Report, Update):
+        codec.builder(kind)  # Here once, and not in every child.
     gc.freeze()  # Keeps the pages that they share with us from being copied.
     requests = socket.socket(fileno=0)
     while (request := socket.recv_fds(requests, _MAX_REQUEST_BYTES, 4))[0]:

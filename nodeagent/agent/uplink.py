@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import logging
-import os
 import random
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -78,7 +77,6 @@ class Uplink:
         if received.hexdigest() != digest:
             raise NodeagentError("the snapshot arrived damaged")
         file.flush()
-        os.lseek(file.fileno(), 0, os.SEEK_SET)
 
     async def answer(
         self, query_id: str, pieces: AsyncIterator[Piece], on_input: Callable[[Input], None] | None = None

@@ -1,12 +1,15 @@
 """The `doctor` command."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import click
 
 from nodeagent.cli.common import connect, json_option, print_json, print_table, say
-from nodeagent.model.status import Finding, Severity
 from nodeagent.model.units import counted
+
+if TYPE_CHECKING:
+    from nodeagent.model.status import Finding
 
 
 @click.command()
@@ -17,6 +20,8 @@ def doctor(whole_fleet: bool, as_json: bool) -> int:
 
     Exits with 1 if a check fails. Warnings do not count.
     """
+    from nodeagent.model.status import Severity
+
     findings = connect().diagnose() if whole_fleet else _examine_this_machine()
     severities = [finding.severity for finding in findings]
     if as_json:
@@ -28,7 +33,7 @@ def doctor(whole_fleet: bool, as_json: bool) -> int:
     return int(Severity.FAILURE in severities)
 
 
-def _examine_this_machine() -> list[Finding]:
+def _examine_this_machine() -> list["Finding"]:
     import asyncio
     import os
 
@@ -54,7 +59,7 @@ def _examine_this_machine() -> list[Finding]:
     return asyncio.run(examine(subject))
 
 
-def _print(findings: Sequence[Finding]) -> None:
+def _print(findings: Sequence["Finding"]) -> None:
     rows = []
     for finding in findings:
         rows.append([finding.node, finding.check, finding.severity, finding.detail])

@@ -368,8 +368,7 @@ class Client:
         }
 
     def _submit(self, job: Draft) -> JobStatus:
-        self._sender.check(job)
-        spec = self._sender.ship(job)
+        spec = self._sender.ship(job, check=True)
         request = pb.SubmitJobRequest(request_id=os.urandom(16).hex(), spec=spec, secrets=secrets_of(job))
         try:
             return self._job_call("SubmitJob", request)

@@ -58,7 +58,7 @@ def draft(
     spec = JobSpec(
         name=_default_name(found.command) if options.name is None else options.name,
         groups=tuple(groups),
-        code=Code(None, str(found.root), str(cwd.relative_to(found.root)), *git.head(found.root)),
+        code=Code(None, str(found.root), str(cwd.relative_to(found.root))),
         ray=options.ray,
         setup=_setup(typed_path(cwd, options.setup), found.root) if options.setup else None,
         env=from_files | dict(options.env),
@@ -81,11 +81,13 @@ def draft(
     )
     secrets = _secrets(options.secret) | (_head_token() if spec.outside_head else {})
     validate(spec, secrets)
-    if options.in_place:
-        return Draft(spec, None, secrets)
     found = replace(found, needs=tuple(name for each in (*discoveries, *for_groups) for name in each.needs))
-    selection, warnings = _select(found, cwd, options, output)
-    return Draft(spec, selection, secrets, warnings)
+    with git.head(found.root) as head:
+        selection, warnings = (None, []) if options.in_place else _select(found, cwd, options, output)
+        commit, dirty = head()
+    return Draft(
+        replace(spec, code=replace(spec.code, git_commit=commit, git_dirty=dirty)), selection, secrets, warnings
+    )
 
 
 def _read(path: Path) -> JobFile:

@@ -2,20 +2,24 @@
 
 import os
 import subprocess
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 
-def head(root: Path) -> tuple[str | None, bool]:
-    """The commit, and whether tracked files differ from it."""
-    lines = _git(root, "status", "--porcelain=v2", "--branch", "--no-ahead-behind", "--untracked-files=no").splitlines()
-    commits = [line.split()[-1] for line in lines if line.startswith("# branch.oid ") and "(initial)" not in line]
-    return (commits[0], any(not line.startswith("#") for line in lines)) if commits else (None, False)
+@contextmanager
+def head(root: Path) -> Iterator[Callable[[], tuple[str | None, bool]]]:
+    """Gives what waits for the commit, and for whether tracked files differ from it. Git works on that meanwhile."""
+    with _git(root, "status", "--porcelain=v2", "--branch", "--no-ahead-behind", "--untracked-files=no") as output:
+        yield lambda: _read_status(output().splitlines())
 
 
 def tracked(root: Path) -> set[str]:
     """Tracked files, and the folders above them, relative to `root`."""
     paths: set[str] = set()
-    for path in _git(root, "ls-files", "-z", "--recurse-submodules").split("\0"):
+    with _git(root, "ls-files", "-z", "--recurse-submodules") as output:
+        files = output().split("\0")
+    for path in files:
         while path and path not in paths:
             paths.add(path)
             path = path.rpartition("/")[0]
@@ -26,11 +30,21 @@ def top(root: Path) -> Path | None:
     return next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), None)
 
 
-def _git(root: Path, *arguments: str) -> str:
-    if top(root) is None:
-        return ""
-    try:
-        result = subprocess.run(["git", "--no-optional-locks", *arguments], cwd=root, capture_output=True)
-    except OSError:
-        return ""
-    return os.fsdecode(result.stdout) if result.returncode == 0 else ""
+def _read_status(lines: Sequence[str]) -> tuple[str | None, bool]:
+    commits = [line.split()[-1] for line in lines if line.startswith("# branch.oid ") and "(initial)" not in line]
+    return (commits[0], any(not line.startswith("#") for line in lines)) if commits else (None, False)
+
+
+@contextmanager
+def _git(root: Path, *arguments: str) -> Iterator[Callable[[], str]]:
+    command, process = ["git", "--no-optional-locks", *arguments], None
+    if top(root):
+        with suppress(OSError):
+            process = subprocess.Popen(command, cwd=root, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+
+    def output() -> str:
+        text = process.communicate()[0] if process else b""
+        return os.fsdecode(text) if process and process.returncode == 0 else ""
+
+    with process or nullcontext():
+        yield output

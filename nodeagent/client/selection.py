@@ -96,7 +96,7 @@ class _Walk:
             self._add(path, os.lstat(path).st_size, why)
 
     def never(self, path: str) -> str | None:
-        if os.path.exists(f"{path}/pyvenv.cfg") or os.path.exists(f"{path}/conda-meta"):
+        if os.access(f"{path}/pyvenv.cfg", os.F_OK) or os.access(f"{path}/conda-meta", os.F_OK):
             return "a venv"
         return self._left_out.get(path) or _NEVER.get(os.path.basename(path))
 

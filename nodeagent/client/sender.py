@@ -2,13 +2,16 @@
 
 import json
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 from nodeagent.client.connection import Connection
 from nodeagent.client.draft import Draft, draft
+from nodeagent.client.selection import Selection
 from nodeagent.errors import NodeagentError, RefusedError
 from nodeagent.model.options import as_flag, read_layer
 from nodeagent.model.spec import LastingCluster
@@ -19,12 +22,15 @@ from nodeagent.wire.v1 import coordinator_pb2 as pb
 from nodeagent.wire.v1 import job_pb2
 
 _PROGRESS_STEP = 64 << 20
+_QUICKLY_PACKED = 4 << 20
+_SURELY_KEPT = 60.0  # Seconds. A coordinator evicts no snapshot that it was asked for so lately.
 
 
 class Sender:
     def __init__(self, connection: Connection, progress: Callable[[str], None]) -> None:
         self.forced_flags: dict[str, Any] = {}
         self._connection, self._progress = connection, progress
+        self._shipped: tuple[object, str, float] = None, "", 0  # The last fingerprint, its digest, and until when.
 
     def draft(
         self,
@@ -53,29 +59,43 @@ class Sender:
             job.selection.require_within(fleet.max_snapshot_bytes)
         return job
 
-    def check(self, job: Draft) -> None:
-        """Refuses a job that the fleet could never hold, before anything is packed."""
-        self._connection.call("CheckJob", lambda: pb.CheckJobRequest(spec=to_wire(job_pb2.JobSpec, job.spec)))
-
     def forecast(self, job: Draft) -> job_pb2.Forecast:
-        """As `check`, and says what would become of the job now."""
+        """What would become of the job now. One that the fleet could never hold is refused."""
         request = pb.CheckJobRequest(spec=to_wire(job_pb2.JobSpec, job.spec), forecast=True)
         forecast: job_pb2.Forecast = self._connection.call("CheckJob", lambda: request).forecast
         return forecast
 
-    def ship(self, job: Draft) -> job_pb2.JobSpec:
-        """Uploads the code, unless the coordinator has it, and returns the spec that names it."""
+    def ship(self, job: Draft, *, check: bool = False) -> job_pb2.JobSpec:
+        """Uploads the code, unless the coordinator has it, and returns the spec that names it.
+
+        With `check`, a job that the fleet could never hold is refused before any long work.
+        """
         if job.selection is None:
             return to_wire(job_pb2.JobSpec, job.spec)
+        from nodeagent.client.snapshot import fingerprint
+
+        files, (last_files, digest, good_until) = fingerprint(job.selection), self._shipped
+        if files is None or files != last_files or time.monotonic() > good_until:
+            digest = self._upload(job.selection, partial(self._check, job) if check else lambda: None)
+            self._shipped = files, digest, time.monotonic() + _SURELY_KEPT
+        code = replace(job.spec.code, snapshot=digest, in_place=None)
+        return to_wire(job_pb2.JobSpec, replace(job.spec, code=code))
+
+    def _check(self, job: Draft) -> None:
+        self._connection.call("CheckJob", lambda: pb.CheckJobRequest(spec=to_wire(job_pb2.JobSpec, job.spec)))
+
+    def _upload(self, selection: Selection, check: Callable[[], None]) -> str:
         from nodeagent.client.snapshot import packed
 
-        with packed(job.selection) as (digest, archive):
+        if selection.size > _QUICKLY_PACKED:
+            check()
+        with packed(selection) as (digest, archive):
             if not self._connection.call("HasSnapshot", lambda: pb.HasSnapshotRequest(digest=digest)).present:
-                files = counted(len(job.selection.files), "file")
-                self._progress(f"uploading {files}, {format_size(job.selection.size)}")
+                check()
+                self._progress(f"uploading {counted(len(selection.files), 'file')}, {format_size(selection.size)}")
                 if self._connection.call("UploadSnapshot", lambda: self._chunks(archive)).digest != digest:
                     raise NodeagentError("the code was damaged on its way to the coordinator", hint="again")
-        return to_wire(job_pb2.JobSpec, replace(job.spec, code=replace(job.spec.code, snapshot=digest, in_place=None)))
+        return digest
 
     def _chunks(self, archive: IO[bytes]) -> Iterator[pb.UploadSnapshotRequest]:
         size = archive.seek(0, os.SEEK_END)

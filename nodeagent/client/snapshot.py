@@ -5,12 +5,37 @@ import os
 import stat
 import tarfile
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO
 
 from nodeagent.client.selection import Selection
 from nodeagent.errors import RefusedError
+
+_SETTLED = 2.0  # Seconds: the coarsest tick of a file system's clock.
+
+
+def fingerprint(selection: Selection) -> object | None:
+    """The same for as long as no file changes. None if one changed so lately that another change might not show."""
+    try:
+        found = {name: _fresh_stat(f"{selection.root}/{name}") for name in selection.files}
+    except OSError:
+        return None
+    if max((each.st_ctime for each in found.values()), default=0) > time.time() - _SETTLED:
+        return None
+    return [(name, each.st_dev, each.st_ino, each.st_size, each.st_ctime_ns) for name, each in found.items()]
+
+
+def _fresh_stat(path: str) -> os.stat_result:
+    """NFS answers from its cache, unless the file is opened."""
+    if not stat.S_ISREG((found := os.lstat(path)).st_mode):
+        return found
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.fstat(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 @contextmanager

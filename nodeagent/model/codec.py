@@ -5,29 +5,53 @@ A missing field takes its default and an unknown one is ignored, so a new field 
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import Enum
+from functools import cache, partial
 from types import NoneType, UnionType
 from typing import Any, TypeVar, cast, get_args, get_origin
 
 T = TypeVar("T")
-
-_field_types: dict[type, dict[str, Any]] = {}
+_Builder = Callable[[Any], Any]
 
 
 def dumps(value: object) -> str:
-    return json.dumps(value, default=_fields, separators=(",", ":"))
+    return _encoder.encode(value)
 
 
 def loads(kind: type[T], text: str | bytes) -> T:
-    return cast(T, _build(kind, json.loads(text)))
+    return cast(T, builder(cast(Any, kind))(json.loads(text)))
 
 
-def field_types(kind: type) -> dict[str, Any]:
+@cache
+def field_types(kind: Any) -> dict[str, Any]:
     """Each field's type, with `X | None` reduced to X."""
-    if kind not in _field_types:
-        _field_types[kind] = {field.name: _without_none(field.type) for field in dataclasses.fields(kind)}
-    return _field_types[kind]
+    return {field.name: _without_none(field.type) for field in dataclasses.fields(kind)}
+
+
+@cache
+def builder(kind: Any) -> _Builder:
+    """What makes a `kind` from parsed JSON. Types are looked into once, here, and not for every value."""
+    if get_origin(kind) is tuple:
+        return partial(_tuple, builder(get_args(kind)[0]))
+    if get_origin(kind) in (dict, Mapping):
+        return partial(_mapping, builder(get_args(kind)[1]))
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        return partial(_instance, kind, {name: builder(hint) for name, hint in field_types(kind).items()})
+    return kind if isinstance(kind, type) and issubclass(kind, Enum) else lambda data: data
+
+
+def _tuple(item: _Builder, data: list[Any]) -> tuple[Any, ...]:
+    return tuple(map(item, data))
+
+
+def _mapping(item: _Builder, data: dict[str, Any]) -> dict[str, Any]:
+    return {key: item(each) for key, each in data.items()}
+
+
+def _instance(kind: type, fields: Mapping[str, _Builder], data: dict[str, Any]) -> Any:
+    found = ((name, build, data[name]) for name, build in fields.items() if name in data)
+    return kind(**{name: None if value is None else build(value) for name, build, value in found})
 
 
 def _without_none(kind: Any) -> Any:
@@ -37,18 +61,7 @@ def _without_none(kind: Any) -> Any:
 def _fields(value: Any) -> dict[str, Any]:
     if isinstance(value, Mapping):
         return dict(value)
-    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return {name: getattr(value, name) for name in field_types(value.__class__)}
 
 
-def _build(kind: Any, data: Any) -> Any:
-    if data is None:
-        return None
-    if get_origin(kind) is tuple:
-        return tuple(_build(get_args(kind)[0], item) for item in data)
-    if get_origin(kind) in (dict, Mapping):
-        return {key: _build(get_args(kind)[1], item) for key, item in data.items()}
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        return kind(**{name: _build(hint, data[name]) for name, hint in field_types(kind).items() if name in data})
-    if isinstance(kind, type) and issubclass(kind, Enum):
-        return kind(data)
-    return data
+_encoder = json.JSONEncoder(default=_fields, separators=(",", ":"))

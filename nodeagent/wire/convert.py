@@ -1,6 +1,7 @@
 """The one place where the model meets protobuf. A dataclass and its message have fields of the same names."""
 
-from enum import Enum
+from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeVar, cast, get_args
 
 from google.protobuf.descriptor import FieldDescriptor
@@ -10,26 +11,20 @@ from nodeagent.model.codec import field_types
 
 M = TypeVar("M", bound=Message)
 T = TypeVar("T")
+_Convert = Callable[[Any], Any]
 
 
 def to_wire(kind: type[M], value: object) -> M:
-    return kind(**_encode_message(kind.DESCRIPTOR, value))
+    return kind(**_encoder(kind.DESCRIPTOR)(value))
 
 
 def from_wire(kind: type[T], message: Message) -> T:
     """Raises ValueError for an enum value that is unset, or unknown to this release."""
-    values: dict[str, Any] = {}
-    for name, hint in field_types(kind).items():
-        field, found = message.DESCRIPTOR.fields_by_name[name], getattr(message, name)
-        if _is_map(field):
-            values[name] = {key: _decode(_map_value(field), get_args(hint)[1], item) for key, item in found.items()}
-        elif field.is_repeated:
-            values[name] = tuple(_decode(field, get_args(hint)[0], item) for item in found)
-        elif not field.has_presence or message.HasField(name):
-            values[name] = _decode(field, hint, found)
-        elif field.message_type is None and not hasattr(kind, name):  # Unset, and with no default to take.
-            values[name] = None
-    return kind(**values)
+    return cast(T, _decoder(message.DESCRIPTOR, cast(Any, kind))(message))
+
+
+def optional(message: Message, name: str) -> Any:
+    return getattr(message, name) if message.HasField(name) else None
 
 
 def optional(message: Message, name: str) -> Any:
@@ -45,41 +40,87 @@ def from_bytes(raw: bytes) -> str:
     return raw.decode("utf-8", "surrogateescape")
 
 
-def _encode_message(descriptor: Any, value: object) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    for field in descriptor.fields:
-        if (found := getattr(value, field.name)) is None:
-            continue
-        if _is_map(field):
-            values[field.name] = {key: _encode(_map_value(field), item) for key, item in found.items()}
-        elif field.is_repeated:
-            values[field.name] = [_encode(field, item) for item in found]
-        else:
-            values[field.name] = _encode(field, found)
-    return values
+@cache
+def _encoder(descriptor: Any) -> _Convert:
+    """Descriptors are slow to ask, so each message's conversions are worked out once."""
+    fields = [(field.name, _field_encoder(field)) for field in descriptor.fields]
+    return lambda value: {name: encode(found) for name, encode in fields if (found := getattr(value, name)) is not None}
 
 
-def _encode(field: Any, value: Any) -> Any:
-    if field.type == FieldDescriptor.TYPE_MESSAGE:
-        return _encode_message(field.message_type, value)
-    if field.type == FieldDescriptor.TYPE_ENUM:
-        return _enum_prefix(field) + cast(Enum, value).name
-    if field.type == FieldDescriptor.TYPE_BYTES and isinstance(value, str):
-        return to_bytes(value)
-    if field.type == FieldDescriptor.TYPE_STRING:
-        return value.encode(errors="backslashreplace").decode()  # A message may quote a path that is not UTF-8.
-    return value
+def _field_encoder(field: Any) -> _Convert:
+    if _is_map(field):
+        return _each_value(_item_encoder(_map_value(field)))
+    return _each(_item_encoder(field)) if field.is_repeated else _item_encoder(field)
 
 
-def _decode(field: Any, hint: Any, value: Any) -> Any:
-    if field.type == FieldDescriptor.TYPE_MESSAGE:
-        return from_wire(hint, value)
-    if field.type == FieldDescriptor.TYPE_ENUM:
-        if value == 0 or value not in field.enum_type.values_by_number:
-            raise ValueError(f"{field.full_name} cannot be {value}")
-        return hint[field.enum_type.values_by_number[value].name.removeprefix(_enum_prefix(field))]
-    if field.type == FieldDescriptor.TYPE_BYTES and hint is str:
-        return from_bytes(value)
+def _item_encoder(field: Any) -> _Convert:
+    match field.type:
+        case FieldDescriptor.TYPE_MESSAGE:
+            return _encoder(field.message_type)
+        case FieldDescriptor.TYPE_ENUM:
+            prefix = _enum_prefix(field)
+            return lambda member: prefix + member.name
+        case FieldDescriptor.TYPE_BYTES:
+            return lambda value: to_bytes(value) if isinstance(value, str) else value
+        case FieldDescriptor.TYPE_STRING:  # A message may quote a path that is not UTF-8.
+            return lambda text: text if text.isascii() else text.encode(errors="backslashreplace").decode()
+    return _unchanged
+
+
+@cache
+def _decoder(descriptor: Any, kind: Any) -> _Convert:
+    fields = [(descriptor.fields_by_name[name], hint) for name, hint in field_types(kind).items()]
+    steps = [(field.name, field.has_presence, _field_decoder(field, hint)) for field, hint in fields]
+    # For those that may be unset, and have no default to take.
+    unset = {f.name: None for f, _ in fields if f.has_presence and not (f.message_type or hasattr(kind, f.name))}
+
+    def decode(message: Message) -> Any:
+        values = dict(unset)
+        for name, may_be_unset, convert in steps:
+            if not may_be_unset or message.HasField(name):
+                values[name] = convert(getattr(message, name))
+        return kind(**values)
+
+    return decode
+
+
+def _field_decoder(field: Any, hint: Any) -> _Convert:
+    if _is_map(field):
+        return _each_value(_item_decoder(_map_value(field), get_args(hint)[1]))
+    return _each(_item_decoder(field, get_args(hint)[0])) if field.is_repeated else _item_decoder(field, hint)
+
+
+def _item_decoder(field: Any, hint: Any) -> _Convert:
+    match field.type:
+        case FieldDescriptor.TYPE_MESSAGE:
+            return _decoder(field.message_type, hint)
+        case FieldDescriptor.TYPE_ENUM:
+            return _enum_decoder(field, hint)
+        case FieldDescriptor.TYPE_BYTES if hint is str:
+            return from_bytes
+    return _unchanged
+
+
+def _enum_decoder(field: Any, kind: Any) -> _Convert:
+    names = {each.number: each.name.removeprefix(_enum_prefix(field)) for each in field.enum_type.values if each.number}
+
+    def decode(number: int) -> Any:
+        if number not in names:
+            raise ValueError(f"{field.full_name} cannot be {number}")
+        return kind[names[number]]
+
+    return decode
+
+
+def _each(convert: _Convert) -> _Convert:
+    return tuple if convert is _unchanged else lambda items: tuple(map(convert, items))
+
+
+def _each_value(convert: _Convert) -> _Convert:
+    return lambda mapping: {key: convert(item) for key, item in mapping.items()}
+
+
+def _unchanged(value: Any) -> Any:
     return value
 
 

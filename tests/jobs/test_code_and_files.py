@@ -2,9 +2,11 @@
 
 import os
 import subprocess
+import time
 from pathlib import Path
 
 from tests.support.packages import write
+from tests.support.waiting import until
 
 
 def commit(folder):
@@ -114,3 +116,20 @@ def test_cp_reads_nothing_outside_the_jobs_own_folders(fleet, tmp_path):
     assert not (fleet.cwd / "copied").exists()
     os.mkfifo(fleet.cwd / "pipe")
     assert "is not a regular file" in fleet("cp", "nosy:", "pipe", code=2).stderr
+
+
+def test_client_that_submits_again_ships_every_edit(fleet, monkeypatch):
+    monkeypatch.setattr("nodeagent.client.snapshot._SETTLED", 0.05)
+    note = fleet.write({"note": "one"}) / "note"
+    with fleet.client() as client:
+
+        def shipped():
+            until(lambda: time.time() - note.stat().st_ctime > 0.05)
+            job = client.wait(client.submit(["cat", "note"], cwd=fleet.cwd))
+            return b"".join(chunk.data for chunk in client.logs(job))
+
+        assert [shipped(), shipped()] == [b"one", b"one"]
+        before = note.stat()
+        note.write_text("two")
+        os.utime(note, ns=(before.st_atime_ns, before.st_mtime_ns))
+        assert shipped() == b"two"

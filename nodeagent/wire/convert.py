@@ -27,10 +27,6 @@ def optional(message: Message, name: str) -> Any:
     return getattr(message, name) if message.HasField(name) else None
 
 
-def optional(message: Message, name: str) -> Any:
-    return getattr(message, name) if message.HasField(name) else None
-
-
 def to_bytes(text: str) -> bytes:
     """Whatever Linux handed to Python, valid UTF-8 or not."""
     return text.encode("utf-8", "surrogateescape")

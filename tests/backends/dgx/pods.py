@@ -1,7 +1,7 @@
 """The stand-in's cluster: it runs each pod's command as a container would, on this machine.
 
-A pod has its own hostname, loopback address, /tmp and process ids, and sees its claims at their mount paths. The pods
-of a workload share a network namespace that nothing else is in.
+A pod has its own hostname, loopback address, temporary folders and process ids, and sees its claims at their mount
+paths. The pods of a workload share a network namespace that nothing else is in.
 """
 
 import ctypes
@@ -46,9 +46,8 @@ class Image:
     def __init__(self, folder, python):
         self.folder = folder
         kept = {name: value for name, value in os.environ.items() if name.startswith(("UV_", "HOME", "LANG"))}
-        self.env = {**kept, **SHARED_HOST_ENV, "PATH": f"{Path(python).parent}:/usr/local/bin:/usr/bin:/bin"}
-        paths = [Path(path) for path in (folder, python, __file__, *kept.values())]
-        self.in_tmp = {path.parts[2] for path in paths if path.parts[:2] == ("/", "tmp") and path.exists()}
+        path = f"{Path(python).parent}:{Path(python).resolve().parent}:/usr/local/bin:/usr/bin:/bin"  # uv skips a venv.
+        self.env = {**kept, **SHARED_HOST_ENV, "PATH": path}
 
     def claim(self, name):
         return self.folder / "claims" / name
@@ -59,18 +58,15 @@ class Pod:
         self.name, self.address, self.id = name, address, str(uuid.uuid4())
         self.root = image.folder / "pods" / self.id
         (self.root / "tmp").mkdir(parents=True)
-        env = {**image.env, **env, "HOSTNAME": name}
+        # No mount over /tmp: uv could not link from its cache across that, and would copy and compile for minutes.
+        env = {**image.env, **env, "HOSTNAME": name, "TMPDIR": f"{self.root}/tmp", "RAY_TMPDIR": "/dev/shm"}
         for variable in spec.get("environmentVariables", []):
             if "podFieldRef" in variable:
                 env[variable["name"]] = {"status.podIP": address}[variable["podFieldRef"]["path"]]
             else:
                 env[variable["name"]] = expand(variable["value"], env)
         command = [expand(word, env) for word in shlex.split(f"{spec['command']} {spec.get('args', '')}")]
-        steps = [["hostname", name]]
-        for entry in image.in_tmp:
-            (self.root / "tmp" / entry).mkdir()
-            steps.append(["mount", "--bind", f"/tmp/{entry}", f"{self.root}/tmp/{entry}"])
-        steps.append(["mount", "--rbind", f"{self.root}/tmp", "/tmp"])
+        steps = [["hostname", name], ["mount", "-t", "tmpfs", "shm", "/dev/shm"]]
         for pvc in spec.get("storage", {}).get("pvc", []):
             steps.append(["mount", "--bind", str(image.claim(pvc["claimName"])), pvc["path"]])
         script = " && ".join([*map(shlex.join, steps), 'exec "$@"'])

@@ -14,6 +14,7 @@ LEAST |= {"project_name": "research", "container_image": "ray:1", "pvcs": [PVC]}
 MOST = {"nodes": 4, "gpus_per_node": 8, "cpus_per_node": 0.5, "env_vars": {"SEED": 1}, "mover_image": "busybox"}
 MOST |= {"pvcs": [PVC, {"claimName": "data", "path": "/data", "readOnly": True}], "pvc_dir": "/shared/me"}
 MOST |= {"custom_spec": {"nodePools": ["h100"], "security": {"runAsUid": 7}, "compute": {"cpuMemoryRequest": "64G"}}}
+MOST["custom_spec"]["environmentVariables"] = [{"name": "KEY", "secret": {"name": "mine", "key": "key"}}]
 
 
 def executor(**arguments):
@@ -47,6 +48,7 @@ def test_official_models_do_catch_a_wrong_body(custom_spec):
 def test_custom_spec_is_merged_in_depth_and_movers_get_only_its_place_and_user():
     *movers, job = (body["spec"] for body in checked(RayJob("j", executor(**MOST)).start("true", dryrun=True)))
     assert job["compute"].keys() == {"gpuDevicesRequest", "largeShmRequest", "cpuCoreRequest", "cpuMemoryRequest"}
+    assert {"SEED", "KEY"} <= {variable["name"] for variable in job["environmentVariables"]}
     assert movers
     for mover in movers:
         assert (mover["image"], mover["nodePools"], mover["security"]) == ("busybox", ["h100"], {"runAsUid": 7})

@@ -7,6 +7,7 @@ import json
 import ssl
 import urllib.error
 import urllib.request
+from base64 import b64encode
 from types import SimpleNamespace
 
 import grpc
@@ -14,6 +15,7 @@ import pytest
 
 from nodeagent.coordinator import metrics
 from nodeagent.coordinator.ray_jobs.api import RayJobs
+from nodeagent.coordinator.web.routes import Page
 from nodeagent.wire.channel import Target, bearer
 from nodeagent.wire.v1 import control_pb2, coordinator_pb2
 from tests.support.secure import SecureFleet
@@ -29,6 +31,8 @@ FOR_MEMBERS = {
     *("ListNodes", "ListGpus", "ListVenvs", "PruneVenvs", "PrefetchVenvs", "ListCredentials", "RevokeCredentials"),
     *("WatchFleet", "GetUsage", "GET /api/version", "GET /api/jobs/", "POST /api/jobs/"),
     *("GET /api/packages/gcs/{name}", "PUT /api/packages/gcs/{name}"),
+    *("GET /web/", "GET /web/{name}", "GET /web/api/fleet", "GET /web/api/timeline", "GET /web/api/ended"),
+    "GET /web/api/jobs/{id}",
 }
 OPEN = {"GET /metrics"}
 
@@ -51,11 +55,12 @@ def doors(closed_world, tmp_path_factory):
     fleet.close()
 
 
-def request(fleet, method, path, token, body=None):
-    headers = {"Authorization": f"Bearer {token}"} if token else {}
+def request(fleet, method, path, token, body=None, headers=None):
+    headers = ({"Authorization": f"Bearer {token}"} if token else {}) | (headers or {})
     asking = urllib.request.Request(fleet.endpoints.url + path, body, headers, method=method)
     try:
-        return urllib.request.urlopen(asking, context=ssl.create_default_context(cadata=fleet.ca)).status
+        with urllib.request.urlopen(asking, context=ssl.create_default_context(cadata=fleet.ca)) as response:
+            return response.status
     except urllib.error.HTTPError as error:
         return error.code
 
@@ -87,10 +92,10 @@ def test_rpc_for_users(doors, method):
 
 def test_every_route(doors, tmp_path):
     stand_in = SimpleNamespace(snapshots=SimpleNamespace(max_bytes=1), on_job_saved=[], core=SimpleNamespace(jobs={}))
-    routes = [*metrics.routes(stand_in), *RayJobs(stand_in, None, tmp_path, {}).routes()]
+    routes = [*metrics.routes(stand_in), *RayJobs(stand_in, None, tmp_path, {}).routes(), *Page(None, None).routes()]
     assert len(routes) > 10
     for route in routes:
-        name, path = f"{route.method} {route.path}", route.path.format(id="hers", name="a.zip")
+        name, path = f"{route.method} {route.path}", route.path.format(id=doors.job.id, name="a.zip")
         status = {
             kind: request(doors.fleet, route.method, path, doors.tokens[kind]) for kind in doors.tokens if kind != "ada"
         }
@@ -99,6 +104,19 @@ def test_every_route(doors, tmp_path):
         assert let_in == (set(status) if name in OPEN else expected), name
     assert request(doors.fleet, "GET", "/api/jobs/hers", doors.tokens["ada"]) == 200
     assert request(doors.fleet, "GET", "/no/such/route", "") == 401
+
+
+def test_token_that_a_browser_holds_as_a_password_is_of_no_use_to_other_sites(doors):
+    def status(method, path, password=doors.tokens["ada"], **headers):
+        headers["Authorization"] = f"Basic {b64encode(f'anyone:{password}'.encode()).decode()}"
+        return request(doors.fleet, method, path, "", headers=headers)
+
+    from_the_page, job = {"X-Nodeagent": "page"}, f"/web/api/jobs/{doors.job.id}"
+    assert status("GET", "/web/") == status("GET", f"{job}/logs", **from_the_page) == 200
+    assert status("GET", "/web/", doors.tokens["revoked"]) == 401
+    assert status("POST", f"{job}/cancel") == status("POST", f"{job.replace('api', '%61pi')}/cancel") == 403
+    assert status("POST", "/api/jobs/hers/stop", **from_the_page) == 403
+    assert request(doors.fleet, "GET", "/web/", "", headers={"Authorization": "Basic \xff="}) == 401
 
 
 def test_rpcs_for_agents_need_a_certificate_that_has_not_been_revoked(doors):

@@ -63,14 +63,14 @@ function figures({ nodes, queue, queued }, only, toggle) {
   };
   const longest = Math.min(...queue.map((job) => job.submitted_at));
   return [
-    figure("free", "Free", counted(whole, "whole node"), h("small", ` of ${number(gpus.length)}`)),
+    figure("free", "Free", whole ? counted(whole, "whole node") : "no whole node", h("small", ` of ${number(gpus.length)}`)),
     figure("allocated", "Allocated", `${percent(mean(held.map((gpu) => gpu.utilization)))} utilisation`),
     figure("idle", "Allocated, idle", idlers ? `held by ${counted(idlers, "job")}` : "none wasted"),
     figure("out", "Out of service", troubled ? `on ${counted(troubled, "node")}` : "all healthy"),
     h(
       `a.figure.queued${queued ? "" : ".zero"}`,
       { href: "#/jobs" },
-      parts("Queued jobs", number(queued), queued ? `waiting up to ${duration(now() - longest)}` : "no wait"),
+      parts("Queued jobs", number(queued), queued ? `longest ${duration(now() - longest)}` : "no wait"),
     ),
   ];
 }

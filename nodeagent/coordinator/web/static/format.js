@@ -17,7 +17,7 @@ export function duration(seconds) {
   const parts = [[whole / 86400, "d"], [(whole / 3600) % 24, "h"], [(whole / 60) % 60, "m"], [whole % 60, "s"]];
   const first = parts.findIndex(([count]) => count >= 1);
   const shown = parts.slice(first, first + 2).filter(([count]) => count >= 1);
-  return first < 0 ? "0s" : shown.map(([count, unit]) => `${Math.floor(count)}${unit}`).join(" ");
+  return first < 0 ? "0s" : shown.map(([count, unit]) => `${Math.floor(count)}${unit}`).join("\u00a0");
 }
 
 export function preciseDuration(seconds) {

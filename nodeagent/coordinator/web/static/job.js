@@ -13,19 +13,19 @@ const PHASES = { queue: "Queue", prepare: "Code and venv", ray: "Starting Ray", 
 export function show(signal, id) {
   const [head, failure, graphs, course, placement, dialog] = ["div", "div", "div", "div.pair", "div", "dialog"].map((s) => h(s));
   const logs = new Logs(signal);
+  const readLog = (source) => logs.turnTo(source);
   const job = {};
   let limit = NODES_PER_PAGE;
 
   function draw() {
     if (!job.status) return;
-    const readLog = job.own && ((source) => logs.turnTo(source));
     fill(head, heading(job, () => confirmCancel(dialog, job.status)));
-    fill(failure, firstFailure(job.status, readLog));
+    fill(failure, firstFailure(job.status, job.own && readLog));
     fill(course, startUp(job), attempts(job.status));
   }
 
   function drawRanks() {
-    fill(placement, ranks(job, job.own && ((source) => logs.turnTo(source)), limit, () => drawRanks((limit += NODES_PER_PAGE))));
+    fill(placement, ranks(job, job.own && readLog, limit, () => drawRanks((limit += NODES_PER_PAGE))));
   }
 
   function update(message) {
@@ -38,7 +38,7 @@ export function show(signal, id) {
   }
 
   setTitle(id);
-  follow(jobPath(id), signal, update, (problem) => fill(head, h("h1", "No such job"), empty(problem)));
+  follow(jobPath(id), signal, update, (problem) => fill(head, h("h1", "That job cannot be shown"), empty(problem)));
   repeat(1, signal, draw);
   return h("div.stack.job-page", head, failure, graphs, course, placement, logs.element, dialog);
 }
@@ -104,7 +104,7 @@ function firstFailure(status, readLog) {
     "First failure",
     [h("span.aside", where.filter(Boolean).join(" · ")), readLog && attempt && h("button.button", { onclick: () => readLog(source) }, "Read its log")],
     h("p.message", plain(failure.message)),
-    failure.last_lines && h("pre", { tabindex: 0 }, plain(failure.last_lines).trimEnd()),
+    failure.last_lines && h("pre", { tabindex: 0 }, h("span", plain(failure.last_lines).trimEnd())),
     failure.hint && h("p.note", "Try: ", h("code", failure.hint)),
   );
   section.classList.add("failure");

@@ -38,7 +38,7 @@ export class Logs {
 
   update({ status, own }) {
     if (!own) return fill(this.element, card("Logs", null, h("p.empty", `Only ${status.user} and admins can read them.`)));
-    if (!status.attempts.length) return;
+    if (!status.attempts.length) return void (this.#attempt = undefined); // One that a node declined does not count.
     if (!this.#job) {
       const footer = h("div.split.footer", this.#status, this.#earlier);
       this.element.append(card("Logs", [this.#attempts, this.#sources, this.#search], this.#view, footer));

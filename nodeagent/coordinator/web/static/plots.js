@@ -32,6 +32,7 @@ function plot(title, points, { end, step, sampled }) {
     "svg",
     { viewBox: "0 0 100 100", preserveAspectRatio: "none", role: "img", "aria-label": `${title}: ${summary}` },
     [0, 50, 100].map((y) => h("line", { x1: 0, x2: 100, y1: y, y2: y })),
+    path("under", (steps) => `M${x(steps[0])},100L${trace(steps, 1)}V100Z`),
     path("range", (steps) => `M${trace(steps, 2)}L${trace(steps.toReversed(), 0)}Z`),
     path("mean", (steps) => `M${trace(steps, 1)}h0`),
   );

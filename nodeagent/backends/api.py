@@ -89,7 +89,7 @@ class RayCluster(_Named):
                 if status.state is JobState.RUNNING:
                     return status
                 if status.state.ended:
-                    raise NodeagentError(f"the cluster {self.name} did not start: {status.reason}")
+                    raise NodeagentError(f"the cluster {self.name} did not start: {status.reason}", "its logs()")
         raise TimeoutError(f"the cluster {self.name} is still {status.state} after {timeout}s: {status.reason}")
 
     def port_forward(

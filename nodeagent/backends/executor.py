@@ -127,5 +127,5 @@ def needs_extra(extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        message = f"this backend needs the package {error.name}, which is not installed"
+        message = f"this backend needs the package {str(error.name).partition('.')[0]}, which is not installed"
         raise RefusedError(message, f"pip install 'nodeagent[{extra}]'") from None

@@ -47,8 +47,13 @@ class Target:
             if len(given) != 1:
                 raise RefusedError(f"{self.where(key)} must come from exactly one of {key}_env and {key}_file")
             table[key] = self._secret(*given.popitem()) if with_secrets else MASK
+        if isinstance(table.get("kubeconfig"), str):
+            table["kubeconfig"] = str(self._beside(table["kubeconfig"]))
         executor: Executor = _build(make, table, self.where)
         return executor
+
+    def _beside(self, path: str) -> Path:
+        return self.path.parent / os.path.expanduser(path)
 
     def _secret(self, key: str, value: object) -> str:
         # What is written there is not shown: it may be the secret itself, under the wrong key.
@@ -57,7 +62,7 @@ class Target:
             if not (secret := os.environ.get(secret.strip(), "").strip()):
                 raise RefusedError(f"{self.where(key)} names a variable that this shell has not set")
         elif key.endswith("_file"):
-            path = self.path.parent / os.path.expanduser(secret)
+            path = self._beside(secret)
             if not (os.path.exists(path) and (secret := read_text(path).strip())):
                 raise RefusedError(f"{self.where(key)} names a file that is missing or empty")
         return str(secret)

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import textwrap
 
 import pytest
 
@@ -75,6 +76,21 @@ def test_slip_in_a_target_names_the_file_and_the_key(shell, old, new, message):
     shell.configure(KUBERAY.replace(old, new))
     stderr = shell("submit", "--target", "k8s", "--dry-run", "true", code=2).stderr
     assert message.format(file=shell.home / "config.toml") in stderr
+
+
+def test_kubeconfig_is_relative_to_the_config_and_not_to_the_current_folder(shell):
+    shell.configure('[targets.k8s]\nkind = "kuberay"\nkubeconfig = "team.yaml"')
+    assert f"no kubeconfig at {shell.home}/team.yaml" in shell("jobs", "--target", "k8s", code=2).stderr
+
+
+def test_target_saved_on_windows_and_in_other_spellings_reads_the_same(shell):
+    def plan(toml):
+        shell.configure(toml)
+        return shell("submit", "--target", "k8s", "--name", "demo", "--dry-run", "true").stdout
+
+    clean = textwrap.dedent(KUBERAY)
+    retyped = clean.replace("kuberay", "KubeRay ").replace("head_cpu", "Head-CPU").replace("k8s", "K8s")
+    assert plan("\ufeff" + retyped.replace("\n", "\r\n")) == plan(clean)
 
 
 def test_fleet_target_gives_defaults_that_typed_flags_override(shell):

@@ -27,7 +27,7 @@ class Stack:
 
     node: str
     role: str
-    group: str | None = None  # In a job of several: the one that `rank` counts within.
+    group: str | None = None  # The one that `rank` counts within: in a job of several, or for a WorkerGroup's actor.
     rank: int | None = None
     actor: str | None = None  # An actor's class, or a task's function.
     pid: int | None = None
@@ -37,7 +37,7 @@ class Stack:
     @property
     def at_work(self) -> tuple[Thread, ...]:
         """The main thread, unless it waits in Ray's loop: an async or a threaded actor does its work in the others."""
-        main, others = self.threads[:1], {thread for thread in self.threads[1:] if thread.frames}
+        main, others = self.threads[:1], {thread for thread in self.threads[1:] if not _is_rays_own(thread)}
         waits = self.role == ACTOR and main and main[0].frames and main[0].frames[0].function == "main_loop"
         return tuple(sorted(others, key=repr)) if waits and others else main
 
@@ -67,6 +67,10 @@ def group_alike(stacks: Iterable[Stack]) -> list[StackGroup]:
             ranks = tuple(dict.fromkeys(each.rank for each in same if each.rank is not None))
             groups.append(StackGroup(odd, ranks, same[0].at_work, same[0].problem, tuple(same)))
     return sorted(groups, key=_turn)
+
+
+def _is_rays_own(thread: Thread) -> bool:
+    return all(frame.file.startswith(("ray/", "threading.py")) for frame in thread.frames)
 
 
 def _split(stacks: Sequence[Stack], key: Callable[[Stack], Hashable]) -> list[list[Stack]]:

@@ -11,7 +11,9 @@ import pickle
 import sys
 import traceback
 from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -36,6 +38,12 @@ class Identity:
     def __str__(self) -> str:
         return f"{self.group} rank {self.rank} on {self.node}"
 
+    def make_known(self) -> None:
+        """For `nodeagent stacks`, which otherwise sees only the process's title."""
+        if scratch := os.environ.get("NODEAGENT_SCRATCH_DIR"):
+            with suppress(OSError):
+                Path(scratch, f"worker-{os.getpid()}").write_text(f"{self.rank} {self.group}", "utf-8", "replace")
+
 
 @dataclass(frozen=True)
 class Surroundings:
@@ -50,6 +58,7 @@ class _Host:
     def __init__(self, identity: Identity) -> None:
         self._identity = identity
         self._context = ray.get_runtime_context()
+        identity.make_known()
 
     def __repr__(self) -> str:
         """Ray puts this before each line that the worker prints."""

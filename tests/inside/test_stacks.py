@@ -25,7 +25,8 @@ if (rank := int(os.environ["RANK"])) == 0:
 step(rank)
 """
 ACTORS = """
-import asyncio, time, ray
+import os, ray, time
+from nodeagent import VirtualCluster, WorkerBuilder, WorkerGroup
 
 def all_reduce():
     print("ready"); time.sleep(600)
@@ -34,18 +35,19 @@ def load_batch():
     print("ready"); time.sleep(600)
 
 @ray.remote(num_cpus=0)
-class Trainer:
-    def step(self, odd):
-        (load_batch if odd else all_reduce)()
-
-@ray.remote(num_cpus=0)
 class Server:
     async def serve(self):
         all_reduce()
 
-ray.init()
-trainers, server = [Trainer.remote() for _ in range(3)], Server.remote()
-ray.get([server.serve.remote(), *(each.step.remote(n == 1) for n, each in enumerate(trainers))])
+class Trainer:
+    def step(self):
+        (load_batch if os.environ["RANK"] == "1" else all_reduce)()
+
+if __name__ == "__main__":
+    ray.init()
+    serving = (server := Server.remote()).serve.remote()
+    group = WorkerGroup(VirtualCluster([3]), WorkerBuilder("driver.Trainer"), name_prefix="policy")
+    group.get_all_worker_results(group.run_all_workers_single_data("step"))
 """
 
 
@@ -101,21 +103,22 @@ ranks[0].wait()
 @pytest.mark.slow
 def test_ray_job_shows_its_odd_actor_and_lets_a_command_into_any_bundle(fleet, minimal_ray):
     fleet.write({"driver.py": ACTORS})
-    flags = ["--ray", "--workers", 2, "--interpreter", minimal_ray, "--grace", 0, "--env", "RAY_DEDUP_LOGS=0"]
+    flags = ["--ray", "--workers", 3, "--interpreter", minimal_ray, "--grace", 0, "--env", "RAY_DEDUP_LOGS=0"]
     job = fleet.running(*flags, "--", "python", "driver.py")
     fleet.wait_for_output(job.id, "ready", 4)
     groups = fleet.json("stacks", job.id)
-    seen = [(g["processes"][0]["actor"], len(g["processes"]), g["odd"]) for g in groups]
-    assert seen == [("Trainer", 1, True), ("Server", 1, False), ("Trainer", 2, False), (None, 1, False)]
-    assert (innermost(groups[0]), "all_reduce" in innermost(groups[1])) == (["load_batch"], True)
-    assert fleet("stacks", job.id).stdout.startswith("1 Trainer actor on sim-")
+    seen = {(group["processes"][0]["actor"], *group["ranks"]): innermost(group) for group in groups}
+    assert (seen["policy", 1], seen["policy", 0, 2]) == (["load_batch"], ["all_reduce"])
+    assert seen["Server",] == ["all_reduce"]
+    assert [group["odd"] for group in groups].count(True) == 1
+    text = fleet("stacks", job.id).stdout
+    assert text.startswith("rank 1 of policy on sim-")
+    assert "\n1 Server actor on sim-" in text
+    assert "\nthe driver on sim-" in text
 
     with fleet.client() as client:
-        both, first, second = (
-            client.exec(job, ["printenv", "CUDA_VISIBLE_DEVICES"], rank=r).stdout for r in (None, 0, 1)
-        )
-        assert both == first.strip() + b"," + second
-        count = "import ray; ray.init(); print(ray.cluster_resources()['GPU'])"
-        assert client.exec(job, ["python", "-c", count], rank=1).stdout.split()[-1] == b"2.0"
+        asked = ["printenv", "CUDA_VISIBLE_DEVICES"]
+        drivers, *bundles = (client.exec(job, asked, rank=rank).stdout.strip() for rank in (None, 0, 1, 2))
+        assert drivers == b",".join(bundles)
         with client.connect(job, 6379) as head:
             assert head.recv(9)[3] == 4  # gRPC opens with HTTP/2's SETTINGS.

@@ -43,6 +43,14 @@ def test_closing_the_terminal_gives_the_gpus_back_without_waiting_out_the_grace(
         assert client.wait("left", timeout=60).state == "cancelled"
 
 
+def test_ctrl_c_cancels_it_while_it_waits(fleet, idle):
+    with Terminal(fleet, "run", "--tty", "--name", "late", "--after", idle.id, "--", "bash") as at:
+        at.expect(idle.id)
+        at.type(CTRL_C)
+        assert at.wait() == 130
+    assert fleet.json("status", "late")["state"] == "cancelled"
+
+
 def test_flags_that_would_run_it_again_are_refused(fleet):
     assert "--retries" in fleet("run", "--tty", "--retries", 1, "--", "bash", code=2).stderr
     assert "not an array" in fleet("run", "--tty", "--array", 2, "--", "bash", code=2).stderr

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from nodeagent.agent.supervisor import family, stacks, torchrun
 from nodeagent.agent.supervisor.family import Process
-from nodeagent.model.stacks import CHILD, LAUNCHER, RANK, Frame, Stack, Thread
+from nodeagent.model.stacks import ACTOR, CHILD, LAUNCHER, RANK, Frame, Stack, Thread
 
 _THREAD = re.compile(r"^(?:Current thread|Thread) 0x.*$", re.MULTILINE)
 _FRAME = re.compile(r'^  File "(.*)", line (\d{1,9}|\?\?\?) in (.*)$', re.MULTILINE)
@@ -27,19 +28,29 @@ def survey(owned: Sequence[Owned], code: Path, scratch: Path) -> Iterator[Stack]
     def below(processes: Iterable[Process], heir: Stack) -> Iterator[Stack]:
         for process in processes:
             own = heir
-            if heir.rank is not None and (rank := _rank(process)) not in (None, heir.rank):
+            if heir.rank is not None and not heir.actor and (rank := _rank(process)) not in (None, heir.rank):
                 own = replace(heir, role=RANK, rank=rank)
             if process not in dumps:
                 yield from below(process.children, own)
                 continue
             threads = _parse(dumps[process], folders)
             found = replace(own, pid=process.pid, threads=threads, problem=None if threads else _NO_ANSWER)
-            launches = own.rank is not None and _is_launcher(process, own.rank)
+            launches = own.rank is not None and not own.actor and _is_launcher(process, own.rank)
             yield replace(found, role=LAUNCHER, rank=None) if launches else found
             yield from below(process.children, replace(own, role=RANK if launches else CHILD))
 
     for owner, roots in owned:
         yield from list(below(roots, owner)) or [replace(owner, problem=owner.problem or _NO_PYTHON)]
+
+
+def actors(roots: Iterable[Process], node: str, scratch: Path) -> Iterator[Owned]:
+    """Those of a WorkerGroup leave a note of their rank and their group."""
+    for title, process in stacks.actors(roots):
+        owner = Stack(node, ACTOR, actor=re.split(r"[.(]", title)[0], pid=process.pid)
+        with suppress(OSError, ValueError):
+            rank, group = (scratch / f"worker-{process.pid}").read_text(encoding="utf-8").split(" ", 1)
+            owner = replace(owner, group=group, rank=int(rank), actor=group)
+        yield owner, [process]
 
 
 def _rank(process: Process) -> int | None:

@@ -1,7 +1,6 @@
 """This node's workers: starting them, signalling them, and noting how they exit."""
 
 import os
-import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,7 +13,7 @@ from nodeagent.agent.supervisor.reactor import Reactor, now
 from nodeagent.agent.supervisor.reporter import Reporter
 from nodeagent.model.attempt import Bundle, WorkerReport
 from nodeagent.model.spec import GroupSpec
-from nodeagent.model.stacks import ACTOR, DRIVER, RANK, Stack
+from nodeagent.model.stacks import DRIVER, RANK, Stack
 
 _STACKS_NOTICE = "\n[nodeagent: the job has stalled; its stacks follow]\n"
 _HOLD_MARGIN = 2.0  # Seconds before torchrun's own timer at which it is held back.
@@ -95,9 +94,9 @@ class Workers:
                 )
             else:
                 owned.append((replace(owner, problem=f"it exited with code {report.exit_code}"), []))
-        for title, process in stacks.actors(children) if self._spec.ray else ():
-            owned.append((Stack(node, ACTOR, actor=re.split(r"[.(]", title)[0], pid=process.pid), [process]))
-        return survey.survey(owned, self._assignment.code, self._assignment.workspace.scratch)
+        scratch = self._assignment.workspace.scratch
+        owned += survey.actors(children, node, scratch) if self._spec.ray else ()
+        return survey.survey(owned, self._assignment.code, scratch)
 
     def terminate(self, deadline: float) -> None:
         """Sends SIGTERM, and waits for more than the workers: a shell dies at once, while its trainer is saving."""

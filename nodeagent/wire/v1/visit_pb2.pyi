@@ -121,7 +121,7 @@ class Stack(_message.Message):
     role: _builtins.str
     """"rank", "driver", "actor" (or a running task), "launcher", or "child" of any of those."""
     group: _builtins.str
-    """In a job of several: the one that `rank` counts within."""
+    """The one that `rank` counts within: in a job of several, or for a WorkerGroup's actor."""
     rank: _builtins.int
     actor: _builtins.str
     """An actor's class, or a task's function."""

@@ -43,15 +43,15 @@ class World:
 
 
 @contextmanager
-def world(folder, python):
+def world(folder, python, tls=None):
     """`python` stands in for the image: its folder is first on the pods' PATH."""
     made, loop = World(folder, python), asyncio.new_event_loop()
     app = web.Application(middlewares=[made.tenant.front])
     app.add_routes([*made.tenant.routes(), *ClusterApi(made.tenant).routes()])
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
     loop.run_until_complete(runner.setup())
-    loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", 0).start())
-    made.tenant.url = f"http://127.0.0.1:{runner.addresses[0][1]}"
+    loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", 0, ssl_context=tls).start())
+    made.tenant.url = f"{'https' if tls else 'http'}://127.0.0.1:{runner.addresses[0][1]}"
     server = threading.Thread(target=loop.run_forever, daemon=True)
     server.start()
     try:

@@ -20,13 +20,18 @@ FAKE_RAY = """
 
 
 @pytest.fixture
-def world(tmp_path):
+def tls():
+    return None
+
+
+@pytest.fixture
+def world(tmp_path, tls):
     if not seal.is_sealed():
         pytest.skip("the stand-in's pods need namespaces")
     image = packages.write(tmp_path / "image", {"ray/__init__.py": "", "ray/scripts/scripts.py": FAKE_RAY})
     for name in ("python", "python3"):
         (image / name).symlink_to(os.path.realpath(sys.executable))  # Outside any venv: the standard library alone.
-    with make_world(tmp_path / "world", image / "python") as world:
+    with make_world(tmp_path / "world", image / "python", tls) as world:
         world.tenant.image.env["PYTHONPATH"] = str(image)
         yield world
 

@@ -1,20 +1,18 @@
 """What a submit and an exit cost the coordinator's core on a large, full fleet, and on a tenth of it.
 
-    python benchmarks/scheduler.py
-
 The core is the real one, driven in virtual time. Nothing is written to a disk or sent to a node.
 """
 
-import argparse
 import heapq
 import itertools
 import math
 import random
-import statistics
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 
+from benchmarks.harness import Bench, Row
 from nodeagent.coordinator import events, views
 from nodeagent.coordinator.core import Core
 from nodeagent.coordinator.gate import check_job
@@ -122,30 +120,22 @@ def inventory(number: int) -> Inventory:
     return replace(found, labels={"rack": str(number // 40)})
 
 
-def measure(nodes: int, queued: int, rounds: int) -> None:
-    fleet = Fleet(nodes, queued)
+def measure(nodes: int, rounds: int) -> dict[str, list[float]]:
+    """Milliseconds of CPU time, by kind of event, with ten jobs queued for each node."""
+    fleet = Fleet(nodes, queued := 10 * nodes)
     for number in range(2 * rounds):
         if number == rounds:  # The first half brings the fleet to a steady state.
             fleet.times.clear()
         fleet.exit()
         while len(fleet.core.scheduler.queue.requests) < queued:
             fleet.submit()
-    floor = fleet.core.scheduler.floor
-    print(f"{nodes} nodes, {queued} jobs queued, {len(floor.holdings)} running on {len(floor.busy)} GPUs")
-    for kind in ("submit", "exit", "a further pass"):
-        if times := sorted(1000 * each for each in fleet.times[kind]):
-            figures = statistics.median(times), times[math.ceil(0.99 * len(times)) - 1], times[-1]
-            print(
-                "  {:<15}{:>6} times: median {:.1f} ms, p99 {:.1f} ms, most {:.1f} ms".format(
-                    kind, len(times), *figures
-                )
-            )
+    return {kind: sorted(1000 * each for each in times) for kind, times in fleet.times.items()}
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=1500)
-    parser.add_argument("--nodes", type=int, nargs="+", default=[200, 2000])
-    arguments = parser.parse_args()
-    for size in arguments.nodes:
-        measure(size, 10 * size, arguments.rounds)
+def run(bench: Bench) -> Iterator[Row]:
+    sizes = {f"{nodes} nodes": measure(nodes, bench.rounds or 1500) for nodes in (2000, 200)}
+    for kind, label in {"submit": "a submit", "exit": "an exit", "a further pass": "a further pass"}.items():
+        if samples := {size: times[kind] for size, times in sizes.items() if times.get(kind)}:
+            yield Row(label, samples, unit="ms")
+            slowest = {size: [times[math.ceil(0.99 * len(times)) - 1]] for size, times in samples.items()}
+            yield Row(f"{label}, p99", slowest, unit="ms")

@@ -32,6 +32,18 @@ class Bench:
         return {name: missing.get(name) or values[warm_up:] for name, values in results.items()}
 
 
+def columns(samples: Mapping[str, Any]) -> list[dict[str, list[float] | str]]:
+    """The samples of several rows, from turns that each returned a figure for every row."""
+    count = len(next(values[0] for values in samples.values() if not isinstance(values, str)))
+    return [
+        {
+            name: values if isinstance(values, str) else [each[row] for each in values]
+            for name, values in samples.items()
+        }
+        for row in range(count)
+    ]
+
+
 def run(*command: object, **options: Any) -> str:
     """Its output. If it fails, the error shows why."""
     done = subprocess.run([*map(str, command)], capture_output=True, text=True, **options)

@@ -14,8 +14,10 @@ import psutil
 
 from benchmarks.harness.bench import run
 from benchmarks.harness.world import SCRIPTS
+from tests.support import wheels
 from tests.support.waiting import until
 
+REQUIREMENT = f"ray[default]=={wheels.RAY}"
 _HEAD = "127.0.0.2:6379"
 _DASHBOARD = "http://127.0.0.2:8265"
 _MARK = "BENCHMARK_RAY_NODE"

@@ -1,6 +1,7 @@
 """What every side of every work starts from: its variables, and a small project."""
 
 import os
+import sys
 import sysconfig
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,6 +15,16 @@ from tests.support import packages, wheels
 SCRIPTS = Path(sysconfig.get_path("scripts"))
 CLOCK = ["date", "+%s.%N"]
 _FOREIGN = ("RAY_", "UV_", "PIP_", "XDG_", "NODEAGENT_", "CUDA_", "SLURM_", "PYTHON")
+_PROJECT = """
+[project]
+name = "demo"
+version = "1"
+requires-python = "=={version.major}.{version.minor}.*"
+dependencies = {dependencies}
+
+[tool.uv]
+environments = ["sys_platform == 'linux'"]  # The wheels are this host's alone.
+"""
 
 
 def environment(folder: Path) -> dict[str, str]:
@@ -34,9 +45,7 @@ def environment(folder: Path) -> dict[str, str]:
 
 def write_project(folder: Path, dependencies: Sequence[str] = ("six",), files: Mapping[str, str] = {}) -> Path:
     """A locked uv project of some fifty files, in a git repository."""
-    table = (
-        f'[project]\nname = "demo"\nversion = "1"\nrequires-python = "==3.*,>=3.11"\ndependencies = {[*dependencies]}\n'
-    )
+    table = _PROJECT.format(dependencies=list(dependencies), version=sys.version_info)
     model = {f"model/part{number}.py": "pass\n" * 500 for number in range(50)}
     packages.write(folder, {"pyproject.toml": table, ".gitignore": "*.ckpt\n", **model, **files})
     run(find_uv_bin(), "lock", cwd=folder)

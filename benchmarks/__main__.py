@@ -15,7 +15,7 @@ from benchmarks.harness import Bench, Missing, report
 from benchmarks.harness.world import environment
 from tests.support import seal, wheels
 
-WORKS = [each.name for each in pkgutil.iter_modules(benchmarks.__path__) if not each.ispkg and each.name != "__main__"]
+WORKS = sorted({each.name for each in pkgutil.iter_modules(benchmarks.__path__)} - {"__main__", "crowd", "harness"})
 
 
 def measure(work: str, rounds: int | None) -> None:

@@ -1,8 +1,5 @@
 """Ray on DGX Cloud, through the Run:ai API."""
 
-from nodeagent.backends.executor import needs_extra
-
-with needs_extra("dgx"):
-    from nodeagent.backends.dgx.executor import DGXCloudExecutor
+from nodeagent.backends.dgx.executor import DGXCloudExecutor
 
 __all__ = ["DGXCloudExecutor"]

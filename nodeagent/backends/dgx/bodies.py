@@ -14,6 +14,7 @@ from nodeagent.backends.dgx.settings import Settings
 from nodeagent.backends.work import Kind, Work
 from nodeagent.errors import RefusedError
 
+WORKLOADS = "/api/v1/workloads"
 DISTRIBUTED, WORKSPACES = "distributed", "workspaces"
 PREFIXES = {Kind.JOB: "na-job-", Kind.CLUSTER: "na-ray-"}
 FOLDER_VARIABLE = "NODEAGENT_RUN_DIR"  # Its value is unique, and so also tells whose workload holds a name.

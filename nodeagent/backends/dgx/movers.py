@@ -1,7 +1,5 @@
 """Files to and from the PVC. From outside the cluster, they travel in the arguments and logs of short workspaces."""
 
-import base64
-import hashlib
 import io
 import logging
 import tarfile
@@ -11,51 +9,18 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from nodeagent import archive
 from nodeagent.backends.dgx import bodies
 from nodeagent.backends.dgx.bodies import WORKSPACES
+from nodeagent.backends.dgx.chunks import Body, rounds
 from nodeagent.backends.dgx.cluster_api import PodApi
 from nodeagent.backends.dgx.project import Project
 from nodeagent.backends.dgx.settings import Settings
 from nodeagent.errors import NodeagentError, RefusedError, UnavailableError
 
-MAX_CHUNKS = 500
 AT_ONCE = 8
-_SCRIPT_CHARS = 300  # At least as many as a mover's script has besides its data.
 _log = logging.getLogger(__name__)
-Body = dict[str, Any]
-
-
-def rounds(settings: Settings, tarballs: Mapping[str, bytes], run: str) -> tuple[list[Body], list[Body]]:
-    """The workspaces that unpack each tar.gz into its folder: those that carry data, and then those that join it."""
-    carriers: list[Body] = []
-    joiners: list[Body] = []
-    size = (settings.max_args_chars - _SCRIPT_CHARS) // 4 * 3
-
-    def add(turn: list[Body], folder: str, *steps: str) -> None:
-        script = " && ".join([f'mkdir -p "$FOLDER/{staging}"', f'cd "$FOLDER/{staging}"', *steps])
-        turn.append(bodies.workspace(settings, f"na-put-{run}-{len(carriers) + len(joiners)}", script, folder))
-
-    staging = f".upload-{run}"
-    for folder, data in tarballs.items():
-        if len(data) > MAX_CHUNKS * size:
-            raise RefusedError(
-                f"the upload is {len(data):,} bytes when compressed, and at most {MAX_CHUNKS * size:,} can be sent",
-                "keep data on the PVC and out of the working directory, or use launched_from_cluster",
-            )
-        chunks = [base64.b64encode(data[start : start + size]).decode() for start in range(0, len(data), size)]
-        writes = [f"echo {chunk} | base64 -d > {index:03}" for index, chunk in enumerate(chunks)]
-        check = f'echo "{hashlib.sha256(data).hexdigest()}  all" | sha256sum -c'
-        unpack = ["cat [0-9]* > all", check, "tar -xzof all -C ..", "cd ..", f"rm -r {staging}"]
-        if len(writes) == 1:
-            add(carriers, folder, *writes, *unpack)
-        else:
-            for write in writes:
-                add(carriers, folder, write)
-            add(joiners, folder, *unpack)
-    return carriers, joiners
 
 
 def upload(project: Project, tarballs: Mapping[str, bytes], run: str) -> None:

@@ -6,11 +6,10 @@ from functools import cached_property
 from typing import Any
 
 from nodeagent.backends.dgx.api import Api, ConflictError, PassingError, table_in
-from nodeagent.backends.dgx.bodies import variables_of
+from nodeagent.backends.dgx.bodies import WORKLOADS, variables_of
 from nodeagent.backends.dgx.settings import Settings, origin
 from nodeagent.errors import NotFoundError, RefusedError
 
-WORKLOADS = "/api/v1/workloads"
 Workload = Mapping[str, Any]
 
 

@@ -53,7 +53,7 @@ class Visitor:
     def load(self, view: str, condition: str) -> float:
         self.page.goto(self._web.url + "icon.svg")  # Or only the view would change, with no load.
         self.page.context.new_cdp_session(self.page).send("Network.clearBrowserCache")
-        time.sleep(1)  # Or the coordinator would still have the overview from the last round.
+        time.sleep(3)  # Or the coordinator might still have the overview from the last round.
         self.page.goto(f"{self._web.url}#/{view}", wait_until="commit")
         return self.until(condition)
 

@@ -71,7 +71,8 @@ export async function follow(path, signal, onMessage, onError = () => {}) {
         first = false;
       }
     } catch (error) {
-      if (error instanceof Refusal && !PASSING.includes(error.status)) return error.status === 401 || onError(error.message);
+      if (error instanceof Refusal && !PASSING.includes(error.status))
+        return error.status === 401 || onError(error.message);
       if (!either.aborted) tell("trouble", `Not live: ${explain(error)}. Trying again…`);
     } finally {
       hidden.abort();

@@ -5,11 +5,14 @@ const SVG = new Set(["svg", "path", "line"]);
 /** h("a.tile.free", {href, style: {width}, onclick}, ...children). Whatever is null, undefined or false is left out. */
 export function h(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
-  const element = SVG.has(tag) ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
+  const element = SVG.has(tag)
+    ? document.createElementNS("http://www.w3.org/2000/svg", tag)
+    : document.createElement(tag);
   if (classes.length) element.setAttribute("class", classes.join(" "));
   const attributes = children[0]?.constructor === Object ? children.shift() : {};
   for (const [name, value] of Object.entries(attributes)) {
-    if (name === "style") for (const [property, each] of Object.entries(value)) element.style.setProperty(property, each);
+    if (name === "style")
+      for (const [property, each] of Object.entries(value)) element.style.setProperty(property, each);
     else if (name.startsWith("on")) element[name] = value;
     else if (isGiven(value)) element.setAttribute(name, value === true ? "" : value);
   }
@@ -31,7 +34,8 @@ export function morph(old, fresh) {
   for (const name of old.getAttributeNames()) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
   for (const { name, value } of fresh.attributes) {
     if (old.getAttribute(name) === value) continue;
-    if (name === "style") old.style.cssText = value; // The content policy forbids the attribute, but not this.
+    if (name === "style")
+      old.style.cssText = value; // The content policy forbids the attribute, but not this.
     else old.setAttribute(name, value);
   }
   old.onclick = fresh.onclick;
@@ -53,7 +57,10 @@ export function showTips(tip) {
     const target = event.target.closest?.("[data-tip]");
     tip.hidden = !target;
     if (!target) return;
-    fill(tip, target.dataset.tip.split("\n").map((line) => h("div", line)));
+    fill(
+      tip,
+      target.dataset.tip.split("\n").map((line) => h("div", line)),
+    );
     const box = target.getBoundingClientRect();
     const left = (event.clientX ?? box.left + box.width / 2) - tip.offsetWidth / 2;
     const below = box.bottom + 8 + tip.offsetHeight < innerHeight;

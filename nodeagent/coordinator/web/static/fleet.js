@@ -5,7 +5,7 @@ import { fill, h } from "./dom.js";
 import { counted, duration, mean, number, percent, share } from "./format.js";
 import { Grid, legend } from "./grid.js";
 import { countOf, followFleet, heldBy } from "./model.js";
-import { card, choice, empty, jobLink, searchBox, setTitle } from "./parts.js";
+import { card, choice, empty, jobLink, loading, searchBox, setTitle } from "./parts.js";
 
 const DETAILED_UP_TO = 48; // Nodes.
 const QUEUE_SHOWN = 6;
@@ -19,7 +19,9 @@ const KINDS = {
 
 export function show(signal) {
   const grid = new Grid(signal);
-  const [totals, sizes, scale, users, queue, none] = ["div.totals", "div", "span.aside", "div", "div", "div"].map((s) => h(s));
+  const [totals, sizes, scale, users, queue, none] = ["div.totals", "div", "span.aside", "div", "div", "div"].map((s) =>
+    h(s),
+  );
   const search = searchBox("Filter by node, user or job", () => draw());
   let fleet, only, size;
 
@@ -31,13 +33,20 @@ export function show(signal) {
     const made = simulated === 0 ? "" : simulated === fleet.nodes.length ? ", simulated" : `, ${simulated} simulated`;
     fill(scale, count < fleet.nodes.length && `${number(count)} of `, counted(fleet.nodes.length, "node"), made);
     fill(none, count === 0 && empty(fleet.nodes.length ? "No node matches." : "No node has joined yet."));
-    fill(totals, figures(fleet, only, (kind) => draw((only = only === kind ? undefined : kind))));
-    fill(sizes, choice("Size", { detailed: "Detailed", compact: "Compact" }, shownSize, (chosen) => draw((size = chosen))));
+    fill(
+      totals,
+      figures(fleet, only, (kind) => draw((only = only === kind ? undefined : kind))),
+    );
+    fill(
+      sizes,
+      choice("Size", { detailed: "Detailed", compact: "Compact" }, shownSize, (chosen) => draw((size = chosen))),
+    );
     fill(users, holdings(fleet));
     fill(queue, waiting(fleet));
   }
 
   setTitle("Fleet");
+  fill(none, loading());
   followFleet(signal, (latest) => draw((fleet = latest)));
   repeat(1, signal, () => fleet && fill(queue, waiting(fleet)));
   return h(
@@ -63,7 +72,12 @@ function figures({ nodes, queue, queued }, only, toggle) {
   };
   const longest = Math.min(...queue.map((job) => job.submitted_at));
   return [
-    figure("free", "Free", whole ? counted(whole, "whole node") : "no whole node", h("small", ` of ${number(gpus.length)}`)),
+    figure(
+      "free",
+      "Free",
+      whole ? counted(whole, "whole node") : "no whole node",
+      h("small", ` of ${number(gpus.length)}`),
+    ),
     figure("allocated", "Allocated", `${percent(mean(held.map((gpu) => gpu.utilization)))} utilisation`),
     figure("idle", "Allocated, idle", idlers ? `held by ${counted(idlers, "job")}` : "none wasted"),
     figure("out", "Out of service", troubled ? `on ${counted(troubled, "node")}` : "all healthy"),
@@ -85,11 +99,18 @@ function holdings({ nodes }) {
       "li",
       h("div.split", h("bdi.name", user), h("span", counted(gpus.length, "GPU"))),
       h("div.bar", part("allocated", gpus.length - idle), part("idle", idle)),
-      h("div.note", `${percent(mean(gpus.map((gpu) => gpu.utilization)))} utilisation`, idle > 0 && h("b.idling", ` · ${idle} idle`)),
+      h(
+        "div.note",
+        `${percent(mean(gpus.map((gpu) => gpu.utilization)))} utilisation`,
+        idle > 0 && h("b.idling", ` · ${idle} idle`),
+      ),
     );
   };
   const others = held.length - USERS_SHOWN;
-  return [h("ul.list", held.slice(0, USERS_SHOWN).map(row)), others > 0 && h("a.more", { href: "#/jobs" }, `and ${others} more`)];
+  return [
+    h("ul.list", held.slice(0, USERS_SHOWN).map(row)),
+    others > 0 && h("a.more", { href: "#/jobs" }, `and ${others} more`),
+  ];
 }
 
 function waiting({ queue, queued }) {
@@ -98,9 +119,17 @@ function waiting({ queue, queued }) {
     h(
       "li",
       h("div.split", jobLink(job), h("span", job.gpu_count === null ? "whole nodes" : counted(job.gpu_count, "GPU"))),
-      h("div.note", job.position && `#${job.position} · `, h("bdi", job.user), ` · ${duration(now() - job.submitted_at)}`),
+      h(
+        "div.note",
+        job.position && `#${job.position} · `,
+        h("bdi", job.user),
+        ` · ${duration(now() - job.submitted_at)}`,
+      ),
       h("div.reason", job.reason),
     );
   const others = queued - QUEUE_SHOWN;
-  return [h("ol.list", queue.slice(0, QUEUE_SHOWN).map(row)), others > 0 && h("a.more", { href: "#/jobs" }, `and ${number(others)} more`)];
+  return [
+    h("ol.list", queue.slice(0, QUEUE_SHOWN).map(row)),
+    others > 0 && h("a.more", { href: "#/jobs" }, `and ${number(others)} more`),
+  ];
 }

@@ -14,7 +14,12 @@ export function mean(values) {
 
 export function duration(seconds) {
   const whole = Math.floor(Math.max(seconds, 0));
-  const parts = [[whole / 86400, "d"], [(whole / 3600) % 24, "h"], [(whole / 60) % 60, "m"], [whole % 60, "s"]];
+  const parts = [
+    [whole / 86400, "d"],
+    [(whole / 3600) % 24, "h"],
+    [(whole / 60) % 60, "m"],
+    [whole % 60, "s"],
+  ];
   const first = parts.findIndex(([count]) => count >= 1);
   const shown = parts.slice(first, first + 2).filter(([count]) => count >= 1);
   return first < 0 ? "0s" : shown.map(([count, unit]) => `${Math.floor(count)}${unit}`).join("\u00a0");
@@ -59,7 +64,10 @@ export function runs(ascending) {
   return found;
 }
 
-export const ranges = (ascending) => runs(ascending).map(([a, b]) => (a === b ? a : `${a}–${b}`)).join(", ");
+export const ranges = (ascending) =>
+  runs(ascending)
+    .map(([a, b]) => (a === b ? a : `${a}–${b}`))
+    .join(", ");
 
 /** As a shell would take it. */
 export const commandLine = (words) =>

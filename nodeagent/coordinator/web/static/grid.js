@@ -17,7 +17,11 @@ const WORDS = {
 };
 
 export const legend = () =>
-  h("ul.legend", { "aria-label": "Legend" }, Object.entries(WORDS).map(([kind, word]) => h("li", h(`span.dot.${kind}`), word)));
+  h(
+    "ul.legend",
+    { "aria-label": "Legend" },
+    Object.entries(WORDS).map(([kind, word]) => h("li", h(`span.dot.${kind}`), word)),
+  );
 
 export class Grid {
   element = h("div.grid", { role: "grid", "aria-label": "GPUs by node", onkeydown: (event) => this.#move(event) });
@@ -33,7 +37,8 @@ export class Grid {
   show(nodes, { size, query, kinds }) {
     const matches = matcher(query);
     const wanted = (node, gpu) =>
-      (!kinds || kinds.includes(gpu?.kind)) && matches(node.name, node.model, gpu?.job?.user, gpu?.job?.name, gpu?.job?.id);
+      (!kinds || kinds.includes(gpu?.kind)) &&
+      matches(node.name, node.model, gpu?.job?.user, gpu?.job?.name, gpu?.job?.id);
     const shown = nodes.filter((node) => wanted(node) || node.gpus.some((gpu) => wanted(node, gpu)));
     const names = new Set(shown.map((node) => node.name));
     for (const [name, { element }] of this.#drawn) {
@@ -125,7 +130,11 @@ function row(node, size, wanted) {
     `div.node.${node.state}`,
     { role: "row" },
     label,
-    h("div.gpus", { role: "gridcell" }, node.gpus.map((gpu) => tile(node, gpu, detailed, wanted(node, gpu)))),
+    h(
+      "div.gpus",
+      { role: "gridcell" },
+      node.gpus.map((gpu) => tile(node, gpu, detailed, wanted(node, gpu))),
+    ),
     detailed && node.reason && h("div.reason", { role: "gridcell" }, node.reason),
   );
 }
@@ -154,6 +163,10 @@ function face({ index, job, kind, utilization, memory }) {
     h("span.index", index),
     h("bdi.owner", job.user),
     h("bdi.job", job.name),
-    h("span.load", h("b", kind === "idle" ? "idle" : percent(utilization)), memory >= 0 && h("span", `mem ${percent(memory)}`)),
+    h(
+      "span.load",
+      h("b", kind === "idle" ? "idle" : percent(utilization)),
+      memory >= 0 && h("span", `mem ${percent(memory)}`),
+    ),
   ];
 }

@@ -4,14 +4,16 @@ import { explain, follow, isProxied, jobPath, now, post, repeat } from "./api.js
 import { fill, h } from "./dom.js";
 import { commandLine, counted, duration, moment, plain, preciseDuration, ranges, sum } from "./format.js";
 import { Logs } from "./logs.js";
-import { badge, card, empty, jobAddress, setTitle } from "./parts.js";
+import { badge, card, empty, jobAddress, loading, setTitle } from "./parts.js";
 import { plots } from "./plots.js";
 import { NODES_PER_PAGE, ranks } from "./ranks.js";
 
 const PHASES = { queue: "Queue", prepare: "Code and venv", ray: "Starting Ray", workers: "Starting workers" };
 
 export function show(signal, id) {
-  const [head, failure, graphs, course, placement, dialog] = ["div", "div", "div", "div.pair", "div", "dialog"].map((s) => h(s));
+  const [head, failure, graphs, course, placement, dialog] = ["div", "div", "div", "div.pair", "div", "dialog"].map(
+    (s) => h(s),
+  );
   const logs = new Logs(signal);
   const readLog = (source) => logs.turnTo(source);
   const job = {};
@@ -19,13 +21,19 @@ export function show(signal, id) {
 
   function draw() {
     if (!job.status) return;
-    fill(head, heading(job, () => confirmCancel(dialog, job.status)));
+    fill(
+      head,
+      heading(job, () => confirmCancel(dialog, job.status)),
+    );
     fill(failure, firstFailure(job.status, job.own && readLog));
     fill(course, startUp(job), attempts(job.status));
   }
 
   function drawRanks() {
-    fill(placement, ranks(job, job.own && readLog, limit, () => drawRanks((limit += NODES_PER_PAGE))));
+    fill(
+      placement,
+      ranks(job, job.own && readLog, limit, () => drawRanks((limit += NODES_PER_PAGE))),
+    );
   }
 
   function update(message) {
@@ -33,11 +41,12 @@ export function show(signal, id) {
     setTitle(job.status.name);
     draw();
     drawRanks();
-    fill(graphs, plots(job));
-    logs.update(job);
+    if (message.status || message.plots) fill(graphs, plots(job));
+    if (message.status) logs.update(job);
   }
 
   setTitle(id);
+  fill(head, loading());
   follow(jobPath(id), signal, update, (problem) => fill(head, h("h1", "That job cannot be shown"), empty(problem)));
   repeat(1, signal, draw);
   return h("div.stack.job-page", head, failure, graphs, course, placement, logs.element, dialog);
@@ -51,7 +60,8 @@ function heading({ status, own, dashboard }, cancel) {
     User: status.user,
     GPUs: status.gpu_count !== null && `${status.gpu_count}${status.simulated ? ", simulated" : ""}`,
     Submitted: moment(status.submitted_at),
-    [status.ended_at ? "Ran for" : "Running for"]: ran && (status.time_limit ? `${ran} of ${duration(status.time_limit)}` : ran),
+    [status.ended_at ? "Ran for" : "Running for"]:
+      ran && (status.time_limit ? `${ran} of ${duration(status.time_limit)}` : ran),
     "Exit code": status.exit_code !== null && `${status.exit_code}`,
     Priority: status.priority,
     Commit: status.git_commit && h("code", status.git_commit.slice(0, 8), status.git_dirty && " with changes"),
@@ -63,12 +73,22 @@ function heading({ status, own, dashboard }, cancel) {
     h(
       "div.heading",
       h("h1", h("bdi", status.name), badge(status.state)),
-      h("div.actions", hasDashboard && isProxied() && link, own && live && h("button.button.danger", { onclick: cancel }, "Cancel job")),
+      h(
+        "div.actions",
+        hasDashboard && isProxied() && link,
+        own && live && h("button.button.danger", { onclick: cancel }, "Cancel job"),
+      ),
     ),
     h("p.reason", status.reason.split("\n")[0]),
-    h("dl", Object.entries(facts).map(([name, value]) => (value ? h("div", h("dt", name), h("dd", value)) : null))),
-    status.command.length > 0 && h("pre.command", { tabindex: 0, "aria-label": "Command" }, plain(commandLine(status.command))),
-    hasDashboard && !isProxied() && h("p.note", "For its Ray dashboard: ", h("code", `nodeagent forward ${status.id} 8265`)),
+    h(
+      "dl",
+      Object.entries(facts).map(([name, value]) => (value ? h("div", h("dt", name), h("dd", value)) : null)),
+    ),
+    status.command.length > 0 &&
+      h("pre.command", { tabindex: 0, "aria-label": "Command" }, plain(commandLine(status.command))),
+    hasDashboard &&
+      !isProxied() &&
+      h("p.note", "For its Ray dashboard: ", h("code", `nodeagent forward ${status.id} 8265`)),
   );
 }
 
@@ -98,11 +118,18 @@ function firstFailure(status, readLog) {
   const attempt = status.attempts.findLast((each) => each.failure);
   const failure = status.failure ?? attempt?.failure;
   if (!failure) return null;
-  const where = [failure.node, failure.gpus.length && `GPU ${ranges(failure.gpus)}`, attempt && `attempt ${attempt.number}`];
+  const where = [
+    failure.node,
+    failure.gpus.length && `GPU ${ranges(failure.gpus)}`,
+    attempt && `attempt ${attempt.number}`,
+  ];
   const source = { attempt: attempt?.number, group: failure.group, rank: failure.rank };
   const section = card(
     "First failure",
-    [h("span.aside", where.filter(Boolean).join(" · ")), readLog && attempt && h("button.button", { onclick: () => readLog(source) }, "Read its log")],
+    [
+      h("span.aside", where.filter(Boolean).join(" · ")),
+      readLog && attempt && h("button.button", { onclick: () => readLog(source) }, "Read its log"),
+    ],
     h("p.message", plain(failure.message)),
     failure.last_lines && h("pre", { tabindex: 0 }, h("span", plain(failure.last_lines).trimEnd())),
     failure.hint && h("p.note", "Try: ", h("code", failure.hint)),
@@ -123,14 +150,19 @@ function startUp({ phases }) {
   return card(
     "Start-up",
     h("span.aside", preciseDuration(sum(lengths))),
-    h("div.bar.phases", phases.map(({ name }, n) => h(`i.${name}`, { style: { "flex-grow": lengths[n] / sum(lengths) || 0 } }))),
+    h(
+      "div.bar.phases",
+      phases.map(({ name }, n) => h(`i.${name}`, { style: { "flex-grow": lengths[n] / sum(lengths) || 0 } })),
+    ),
     h("ol.phases", phases.map(row)),
   );
 }
 
 function attempts(status) {
   const row = ({ number, nodes, reason, started_at, ended_at }) => {
-    const time = started_at ? `${moment(started_at)}, for ${duration((ended_at ?? now()) - started_at)}` : "not started";
+    const time = started_at
+      ? `${moment(started_at)}, for ${duration((ended_at ?? now()) - started_at)}`
+      : "not started";
     const where = nodes.length > 3 ? counted(nodes.length, "node") : nodes.join(", ");
     return h(
       "li",

@@ -4,12 +4,12 @@ import { get, now, repeat } from "./api.js";
 import { fill, h } from "./dom.js";
 import { duration, mean, moment, number } from "./format.js";
 import { countOf, followFleet, heldBy, matcher } from "./model.js";
-import { badge, card, empty, jobLink, meter, more, searchBox, setTitle, table } from "./parts.js";
+import { badge, card, empty, jobLink, loading, meter, more, searchBox, setTitle, table } from "./parts.js";
 
 const PAGE = 50;
 
 export function show(signal) {
-  const lists = h("div.stack");
+  const lists = h("div.stack", loading());
   const search = searchBox("Filter by name, user or id", () => draw());
   const limits = { Running: PAGE, Queue: PAGE, Ended: PAGE };
   let fleet, held;
@@ -18,7 +18,9 @@ export function show(signal) {
   function list(title, jobs, total, columns, cells) {
     const matches = matcher(search.value);
     const found = jobs.filter((job) => matches(job.name, job.user, job.id, job.state));
-    const rows = found.slice(0, limits[title]).map((job) => [[jobLink(job), h("code.id", job.id)], job.user, ...cells(job)]);
+    const rows = found
+      .slice(0, limits[title])
+      .map((job) => [[jobLink(job), h("code.id", job.id)], job.user, ...cells(job)]);
     return card(
       title,
       h("span.aside", total > jobs.length ? `the first ${jobs.length} of ${number(total)}` : number(jobs.length)),
@@ -40,8 +42,18 @@ export function show(signal) {
   }
 
   const reason = (job) => h("span.reason", job.reason.split("\n")[0]);
-  const queued = (job) => [job.position ?? "–", job.gpu_count ?? "whole nodes", duration(now() - job.submitted_at), reason(job)];
-  const over = (job) => [badge(job.state), moment(job.ended_at), job.started_at ? duration(job.ended_at - job.started_at) : "–", reason(job)];
+  const queued = (job) => [
+    job.position ?? "–",
+    job.gpu_count ?? "whole nodes",
+    duration(now() - job.submitted_at),
+    reason(job),
+  ];
+  const over = (job) => [
+    badge(job.state),
+    moment(job.ended_at),
+    job.started_at ? duration(job.ended_at - job.started_at) : "–",
+    reason(job),
+  ];
 
   function draw() {
     if (!fleet) return;
@@ -61,6 +73,11 @@ export function show(signal) {
   });
   repeat(1, signal, draw);
   // The feed tells of any trouble.
-  repeat(3, signal, () => get("api/ended", signal).then((jobs) => draw((ended = jobs)), () => {}));
+  repeat(3, signal, () =>
+    get("api/ended", signal).then(
+      (jobs) => draw((ended = jobs)),
+      () => {},
+    ),
+  );
   return h("div.stack.jobs", h("div.heading", h("h1", "Jobs"), search), lists);
 }

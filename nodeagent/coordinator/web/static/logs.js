@@ -14,7 +14,10 @@ const BLOCK = 100; // Lines. The browser lays out only the blocks that are in vi
 
 export class Logs {
   element = h("div");
-  #attempts = h("select", { "aria-label": "Attempt", onchange: () => this.#choose({ attempt: +this.#attempts.value }) });
+  #attempts = h("select", {
+    "aria-label": "Attempt",
+    onchange: () => this.#choose({ attempt: +this.#attempts.value }),
+  });
   #sources = h("select", { "aria-label": "Rank", onchange: () => this.#choose(JSON.parse(this.#sources.value)) });
   #search = searchBox("Search the log", () => (this.#sought ? this.#load() : this.#drawAll()));
   #earlier = h("button.button", { hidden: true, onclick: () => this.#load({ tail: this.#tail * 4 }) }, "Show earlier");
@@ -37,7 +40,8 @@ export class Logs {
   }
 
   update({ status, own }) {
-    if (!own) return fill(this.element, card("Logs", null, h("p.empty", `Only ${status.user} and admins can read them.`)));
+    if (!own)
+      return fill(this.element, card("Logs", null, h("p.empty", `Only ${status.user} and admins can read them.`)));
     if (!status.attempts.length) return void (this.#attempt = undefined); // One that a node declined does not count.
     if (!this.#job) {
       const footer = h("div.split.footer", this.#status, this.#earlier);
@@ -68,10 +72,15 @@ export class Logs {
 
   #offer() {
     const grouped = hasGroups(this.#job);
-    const value = (group, rank) => JSON.stringify({ group: grouped && rank !== null ? (group ?? this.#job.workers[0].group) : null, rank });
-    const option = ({ group, rank }) => h("option", { value: value(group, rank) }, `${grouped ? `${group}, rank` : "Rank"} ${rank}`);
+    const value = (group, rank) =>
+      JSON.stringify({ group: grouped && rank !== null ? (group ?? this.#job.workers[0].group) : null, rank });
+    const option = ({ group, rank }) =>
+      h("option", { value: value(group, rank) }, `${grouped ? `${group}, rank` : "Rank"} ${rank}`);
     fill(this.#sources, h("option", { value: value(null, null) }, "All ranks"), this.#job.workers.map(option));
-    fill(this.#attempts, this.#job.attempts.map(({ number }) => h("option", { value: number }, `Attempt ${number}`)));
+    fill(
+      this.#attempts,
+      this.#job.attempts.map(({ number }) => h("option", { value: number }, `Attempt ${number}`)),
+    );
     this.#sources.value = value(this.#chosen.group, this.#chosen.rank);
     this.#attempts.value = this.#wantedAttempt;
     this.#attempts.hidden = this.#job.attempts.length < 2;
@@ -82,10 +91,18 @@ export class Logs {
     this.#reading = new AbortController();
     [this.#attempt, this.#tail, this.#sought] = [this.#wantedAttempt, Math.min(tail, LONGEST_TAIL), sought];
     const query = { ...this.#chosen, attempt: this.#attempt, tail: this.#tail, find: sought || null };
-    const path = jobPath(this.#job.id, `/logs?${new URLSearchParams(Object.entries(query).filter(([, each]) => each !== null))}`);
+    const path = jobPath(
+      this.#job.id,
+      `/logs?${new URLSearchParams(Object.entries(query).filter(([, each]) => each !== null))}`,
+    );
     this.#clear();
     const signal = AbortSignal.any([this.#pageSignal, this.#reading.signal]);
-    follow(path, signal, (message, first) => this.#take(message, first), (problem) => this.#tell(problem));
+    follow(
+      path,
+      signal,
+      (message, first) => this.#take(message, first),
+      (problem) => this.#tell(problem),
+    );
   }
 
   #clear() {
@@ -97,7 +114,8 @@ export class Logs {
 
   #take({ node, group, rank, offset, text, done, cut }, first) {
     if (first) this.#clear();
-    if (text === undefined) return this.#tell(!done ? "skipping ahead" : cut ? "there are more: narrow the search" : "");
+    if (text === undefined)
+      return this.#tell(!done ? "skipping ahead" : cut ? "there are more: narrow the search" : "");
     const label = rank === null ? node : group ? `${group} ${rank}` : `${rank}`;
     const open = this.#unfinished.get(label);
     if (!open && offset > 0 && !this.#sought && this.#tail < LONGEST_TAIL) this.#earlier.hidden = false;
@@ -121,10 +139,15 @@ export class Logs {
 
   #draw(line) {
     const sought = this.#search.value;
-    const pieces = sought ? line.text.split(new RegExp(`(${sought.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")})`, "i")) : [line.text];
+    const pieces = sought
+      ? line.text.split(new RegExp(`(${sought.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")})`, "i"))
+      : [line.text];
     line.element = null;
     if (sought && pieces.length === 1) return;
-    const text = h("span", pieces.map((piece, n) => (n % 2 ? h("mark", piece) : piece)));
+    const text = h(
+      "span",
+      pieces.map((piece, n) => (n % 2 ? h("mark", piece) : piece)),
+    );
     line.element = h("div.line", this.#chosen.rank === null && h("span.source", line.label), text);
     if ((this.#view.lastChild?.childElementCount ?? BLOCK) >= BLOCK) this.#view.append(h("div.block"));
     this.#view.lastChild.append(line.element);
@@ -148,7 +171,11 @@ export class Logs {
     this.#ending = ending;
     const [shown, all] = [this.#lines.filter((line) => line.element).length, counted(this.#lines.length, "line")];
     const filtered = `${shown} of the last ${all} · Enter searches the whole log`;
-    const count = this.#sought ? `${counted(shown, "line")} found in the whole log` : this.#search.value ? filtered : all;
+    const count = this.#sought
+      ? `${counted(shown, "line")} found in the whole log`
+      : this.#search.value
+        ? filtered
+        : all;
     this.#status.ariaLive = this.#search.value ? "polite" : "off";
     fill(this.#status, count, ending && ` · ${ending}`);
   }

@@ -1,15 +1,20 @@
 // The frame around the views, and which of them the address asks for.
 
 import { connection, signIn } from "./api.js";
+import * as dashboard from "./dashboard.js";
 import { showTips } from "./dom.js";
+import * as fleet from "./fleet.js";
+import * as job from "./job.js";
+import * as jobs from "./jobs.js";
+import * as timeline from "./timeline.js";
 
-// Each module's `show(signal, ...parts)` returns its element, and keeps it live until the signal aborts.
+// Each view's `show(signal, ...parts)` returns its element, and keeps it live until the signal aborts.
 const VIEWS = [
-  { pattern: /^\/jobs\/([\w-]+)\/ray$/, tab: "#/jobs", module: "./dashboard.js" },
-  { pattern: /^\/jobs\/(.+)$/, tab: "#/jobs", module: "./job.js" },
-  { pattern: /^\/jobs$/, tab: "#/jobs", module: "./jobs.js" },
-  { pattern: /^\/timeline$/, tab: "#/timeline", module: "./timeline.js" },
-  { pattern: /(?:)/, tab: "#/", module: "./fleet.js" },
+  { pattern: /^\/jobs\/([\w-]+)\/ray$/, tab: "#/jobs", view: dashboard },
+  { pattern: /^\/jobs\/(.+)$/, tab: "#/jobs", view: job },
+  { pattern: /^\/jobs$/, tab: "#/jobs", view: jobs },
+  { pattern: /^\/timeline$/, tab: "#/timeline", view: timeline },
+  { pattern: /(?:)/, tab: "#/", view: fleet },
 ];
 
 const main = document.querySelector("main");
@@ -20,8 +25,7 @@ async function navigate(event) {
   const { signal } = (shown = new AbortController());
   await signIn();
   const path = location.hash.slice(1);
-  const { pattern, tab, module } = VIEWS.find((view) => view.pattern.test(path));
-  const view = await import(module);
+  const { pattern, tab, view } = VIEWS.find((each) => each.pattern.test(path));
   if (signal.aborted) return;
   for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === tab ? "page" : null;
   main.replaceChildren(view.show(signal, ...path.match(pattern).slice(1)));

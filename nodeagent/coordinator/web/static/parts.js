@@ -9,6 +9,7 @@ export const badge = (state) => h(`span.badge.${state}`, h("span", { "aria-hidde
 export const jobAddress = (id) => `#/jobs/${id}`;
 export const jobLink = (job) => h("a.name", { href: jobAddress(job.id) }, h("bdi", job.name));
 export const empty = (sentence) => h("p.empty", sentence);
+export const loading = () => empty("Loading…");
 export const setTitle = (name) => (document.title = `${name} · nodeagent`);
 
 export const card = (title, beside, ...content) =>
@@ -24,15 +25,30 @@ export const meter = (value) =>
 export const table = (columns, rows) =>
   h(
     "table",
-    h("thead", h("tr", columns.map((column) => h("th", { scope: "col" }, column)))),
-    h("tbody", rows.map((cells) => h("tr", cells.map((cell, n) => h("td", { "data-column": columns[n] }, cell))))),
+    h(
+      "thead",
+      h(
+        "tr",
+        columns.map((column) => h("th", { scope: "col" }, column)),
+      ),
+    ),
+    h(
+      "tbody",
+      rows.map((cells) =>
+        h(
+          "tr",
+          cells.map((cell, n) => h("td", { "data-column": columns[n] }, cell)),
+        ),
+      ),
+    ),
   );
 
 export const more = (hidden, onclick) => hidden > 0 && h("button.more", { onclick }, `Show more (${hidden} left)`);
 
 /** Buttons of which one is pressed. `labels` is by value. */
 export function choice(label, labels, chosen, choose) {
-  const button = ([value, text]) => h("button", { "aria-pressed": `${value === chosen}`, onclick: () => choose(value) }, text);
+  const button = ([value, text]) =>
+    h("button", { "aria-pressed": `${value === chosen}`, onclick: () => choose(value) }, text);
   return h("div.choice", { role: "group", "aria-label": label }, Object.entries(labels).map(button));
 }
 

@@ -41,7 +41,11 @@ function plot(title, points, { end, step, sampled }) {
     h("span.aside", summary, sampled && ` · of ${sampled} GPUs`),
     h(
       `div.plot.${title.toLowerCase()}`,
-      h("div.scale", { "aria-hidden": "true" }, ["100%", "50%", "0"].map((label) => h("span", label))),
+      h(
+        "div.scale",
+        { "aria-hidden": "true" },
+        ["100%", "50%", "0"].map((label) => h("span", label)),
+      ),
       h("div.area", picture, h("div.slices", known.map(slice))),
       axis(timeOf(first), timeOf(last), 4),
     ),

@@ -17,11 +17,26 @@ export function ranks({ status, loads }, readLog, limit, showMore) {
 
   function chip({ group, rank, gpus, pid, exit_code }) {
     const blamed = status.failure?.rank === rank && (!grouped || status.failure.group === group);
-    const [kind, mark] = blamed ? ["failed", " ✕"] : exit_code === 0 ? ["succeeded", " ✓"] : exit_code ? ["cancelled", " –"] : ["running", ""];
+    const [kind, mark] = blamed
+      ? ["failed", " ✕"]
+      : exit_code === 0
+        ? ["succeeded", " ✓"]
+        : exit_code
+          ? ["cancelled", " –"]
+          : ["running", ""];
     const state = exit_code !== null ? `exited with ${exit_code}` : pid ? `pid ${pid}` : "not started";
-    const lines = [`${grouped ? `${group}, rank` : "Rank"} ${rank}`, gpus.length ? `GPU ${ranges(gpus)}` : "no GPU", state];
+    const lines = [
+      `${grouped ? `${group}, rank` : "Rank"} ${rank}`,
+      gpus.length ? `GPU ${ranges(gpus)}` : "no GPU",
+      state,
+    ];
     const onclick = readLog ? () => readLog({ attempt: status.attempt, group: grouped ? group : null, rank }) : null;
-    const attributes = { "aria-label": lines.join(", "), "data-tip": lines.join("\n"), "aria-disabled": `${!readLog}`, onclick };
+    const attributes = {
+      "aria-label": lines.join(", "),
+      "data-tip": lines.join("\n"),
+      "aria-disabled": `${!readLog}`,
+      onclick,
+    };
     return h(`button.rank.${kind}`, attributes, grouped && `${group} `, rank, mark);
   }
 
@@ -40,7 +55,10 @@ export function ranks({ status, loads }, readLog, limit, showMore) {
   return card(
     "Ranks",
     h("span.aside", `${counted(status.workers.length, "rank")} on ${counted(status.nodes.length, "node")}`),
-    table(["Node", "Ranks", "GPUs", ...(holds ? ["Utilisation", "Memory"] : [])], status.nodes.slice(0, limit).map(row)),
+    table(
+      ["Node", "Ranks", "GPUs", ...(holds ? ["Utilisation", "Memory"] : [])],
+      status.nodes.slice(0, limit).map(row),
+    ),
     more(status.nodes.length - limit, showMore),
   );
 }

@@ -4,7 +4,7 @@ import { get, repeat } from "./api.js";
 import { fill, h } from "./dom.js";
 import { counted, duration, moment, number, ranges, runs, share, sum, ticks } from "./format.js";
 import { followFleet, matcher } from "./model.js";
-import { axis, card, choice, empty, jobAddress, more, searchBox, setTitle } from "./parts.js";
+import { axis, card, choice, empty, jobAddress, loading, more, searchBox, setTitle } from "./parts.js";
 
 const PERIODS = { 1: "1 hour", 6: "6 hours", 24: "1 day", 168: "7 days" };
 const PAGE = 32; // Nodes.
@@ -12,7 +12,7 @@ const COLOURS = 8;
 const SHORTEST = 30; // Seconds across.
 
 export function show(signal) {
-  const [periods, chart] = [h("div"), h("div.timeline")];
+  const [periods, chart] = [h("div"), h("div.timeline", loading())];
   const search = searchBox("Filter by node, user or job", () => draw());
   let hours = "1";
   let limit = PAGE;
@@ -20,7 +20,10 @@ export function show(signal) {
 
   async function load() {
     const asked = hours;
-    fill(periods, choice("Period", PERIODS, hours, (chosen) => load((hours = chosen))));
+    fill(
+      periods,
+      choice("Period", PERIODS, hours, (chosen) => load((hours = chosen))),
+    );
     const answer = await get(`api/timeline?hours=${hours}`, signal).catch(() => {}); // The feed tells of any trouble.
     if (answer && asked === hours) draw((history = answer));
   }
@@ -32,16 +35,36 @@ export function show(signal) {
     const start = Math.max(history.start, earliest - (end - earliest) * 0.03);
     const matches = matcher(search.value);
     const parts = spans.flatMap((span) => Object.entries(span.gpus).map(([node, gpus]) => ({ ...span, node, gpus })));
-    const byNode = Map.groupBy(parts.filter((part) => matches(part.node, part.user, part.name, part.job)), (part) => part.node);
-    const sizes = new Map([...[...byNode.keys()].map((name) => [name, []]), ...nodes.map((node) => [node.name, node.gpus])]);
-    const names = [...new Set([...nodes.map((node) => node.name), ...byNode.keys()])].filter((name) => byNode.has(name) || matches(name));
+    const byNode = Map.groupBy(
+      parts.filter((part) => matches(part.node, part.user, part.name, part.job)),
+      (part) => part.node,
+    );
+    const sizes = new Map([
+      ...[...byNode.keys()].map((name) => [name, []]),
+      ...nodes.map((node) => [node.name, node.gpus]),
+    ]);
+    const names = [...new Set([...nodes.map((node) => node.name), ...byNode.keys()])].filter(
+      (name) => byNode.has(name) || matches(name),
+    );
     const users = [...new Set(spans.map((span) => span.user))].sort();
-    const scale = { start, end, colourOf: (user) => `var(--user-${users.indexOf(user) % COLOURS})`, marks: innerWidth < 700 ? 3 : 8 };
+    const scale = {
+      start,
+      end,
+      colourOf: (user) => `var(--user-${users.indexOf(user) % COLOURS})`,
+      marks: innerWidth < 700 ? 3 : 8,
+    };
     fill(
       chart,
-      h("ul.legend", { "aria-label": "Users" }, users.map((user) => key(user, parts, scale))),
+      h(
+        "ul.legend",
+        { "aria-label": "Users" },
+        users.map((user) => key(user, parts, scale)),
+      ),
       h("div.band", h("span"), axis(start, end, scale.marks)),
-      h("div", names.slice(0, limit).map((name) => band(name, sizes.get(name), byNode.get(name) ?? [], scale))),
+      h(
+        "div",
+        names.slice(0, limit).map((name) => band(name, sizes.get(name), byNode.get(name) ?? [], scale)),
+      ),
       !spans.length && empty("No job has held a GPU in this time."),
       left_out > 0 && empty(`The earliest ${number(left_out)} attempts are left out.`),
       more(names.length - limit, () => draw((limit += PAGE))),
@@ -67,7 +90,9 @@ function key(user, parts, { start, colourOf }) {
 }
 
 function band(name, gpus, parts, { start, end, colourOf, marks }) {
-  const indexes = [...new Set([...gpus.map((gpu) => gpu.index), ...parts.flatMap((part) => part.gpus)])].sort((a, b) => a - b);
+  const indexes = [...new Set([...gpus.map((gpu) => gpu.index), ...parts.flatMap((part) => part.gpus)])].sort(
+    (a, b) => a - b,
+  );
   const bar = (part, [first, last]) => {
     const from = Math.max(part.start, start);
     const lines = [
@@ -82,11 +107,18 @@ function band(name, gpus, parts, { start, end, colourOf, marks }) {
       "--held": last - first + 1,
       "--colour": colourOf(part.user),
     };
-    const attributes = { href: jobAddress(part.job), "aria-label": lines.join(". "), "data-tip": lines.join("\n"), style };
+    const attributes = {
+      href: jobAddress(part.job),
+      "aria-label": lines.join(". "),
+      "data-tip": lines.join("\n"),
+      style,
+    };
     return h("a.span", attributes, h("span", h("b", part.user), " ", h("bdi", part.name)));
   };
   const rules = ticks(start, end, marks).map(({ fraction }) => h("i.rule", { style: { left: `${100 * fraction}%` } }));
-  const bars = parts.flatMap((part) => runs(part.gpus.map((index) => indexes.indexOf(index))).map((run) => bar(part, run)));
+  const bars = parts.flatMap((part) =>
+    runs(part.gpus.map((index) => indexes.indexOf(index))).map((run) => bar(part, run)),
+  );
   return h(
     "div.band",
     h("div.label", h("span.name", name), h("span.note", counted(indexes.length, "GPU"))),

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -36,6 +37,12 @@ _PORT_FILES = {
 
 
 class _Node(Node):  # type: ignore[misc]
+    def start_log_monitor(self) -> None:
+        """Nodes that share a host share their logs' folder, and a second monitor would repeat every line."""
+        with suppress(FileExistsError):
+            Path(self.get_session_dir_path(), "monitored").touch(exist_ok=False)
+            super().start_log_monitor()
+
     def start_raylet(self, *arguments: Any, **options: Any) -> None:
         """A raylet that has these files joins at once, while its agents import. In Ray 2.52 it never waits."""
         for parameter, file in _PORT_FILES.items():

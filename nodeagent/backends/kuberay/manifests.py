@@ -32,6 +32,8 @@ _PORTS = {"gcs-server": 6379, "dashboard": DASHBOARD_PORT, "client": 10001, "ser
 # The operator's init container waits for a head with the image's version of Ray, which a venv's need not have. It gets
 # our variables and our mounts, and runs bash.
 _ANY_VERSION = 'ray() { command ray "$@" --skip-version-check; }\nunset BASH_ENV\n'
+# The operator would choose its probes by the image's version of Ray too. Every version answers this one.
+_HEALTHY = {"httpGet": {"path": "/api/local_raylet_healthz", "port": 52365}, "timeoutSeconds": 5}
 _HERE = Path(__file__).parent
 
 
@@ -191,8 +193,10 @@ class Manifests:
             "command": ["bash", f"{FILES}/pod.sh"],
             "env": [*env, *self._secrets()],
             "resources": {"requests": requests, "limits": limits},
-            # Or the operator's liveness probe would kill pre-Ray commands after ten minutes.
+            # Or the liveness probe would kill pre-Ray commands after ten minutes.
             "startupProbe": {"exec": prepared, "periodSeconds": 2, "timeoutSeconds": 10, "failureThreshold": 1_000_000},
+            "readinessProbe": {**_HEALTHY, "periodSeconds": 2, "failureThreshold": 25},
+            "livenessProbe": {**_HEALTHY, "periodSeconds": 5, "failureThreshold": 120},
             **self.settings.container_kwargs,
         }
 

@@ -29,6 +29,7 @@ _REFUSED_START_PARAMS = {
     "labels": "KubeRay refuses it",
     "redis-username": "KubeRay refuses it",
     "dashboard-port": "the head's service expects the default",
+    "dashboard-agent-listen-port": "the pods' probes expect the default",
     "port": "the head's service expects the default",
 }
 

@@ -16,6 +16,7 @@ import sys
 import tarfile
 import time
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 from shlex import quote
 from typing import Any
@@ -25,6 +26,7 @@ import aiohttp
 FILES = Path(__file__).parent
 STOP = FILES.parent / "run/stop"  # The client makes this file.
 PATIENCE = 300  # Seconds without the head.
+BROKEN = (aiohttp.ClientError, asyncio.TimeoutError, ConnectionError)
 PREAMBLE = re.compile(r"\A.*Runtime env is setting up\.\n")
 
 
@@ -54,7 +56,7 @@ class Submitter:
         self.id = os.environ["RAY_JOB_SUBMISSION_ID"]
         self.path = f"/api/jobs/{self.id}"
         self.copied = 0  # Characters of the log.
-        self.copying: asyncio.Task[None] | None = None
+        self.copying: asyncio.Task[bool] | None = None
         self.timed_out = False
 
     async def run(self) -> tuple[int, str]:
@@ -64,7 +66,7 @@ class Submitter:
                 if result := await self.step():
                     return result
                 heard = time.monotonic()
-            except (aiohttp.ClientError, asyncio.TimeoutError) as error:  # noqa: UP041
+            except BROKEN as error:
                 if STOP.exists() or time.monotonic() - heard > PATIENCE:
                     return 1, f"the Ray head does not answer: {type(error).__name__}"
             await asyncio.sleep(0.25)
@@ -80,8 +82,8 @@ class Submitter:
             info = await reply.json()
         if info["status"] in ("SUCCEEDED", "FAILED", "STOPPED"):
             # Ray closes the stream once it has sent all. The second is for one that had broken before.
-            if not self.copying or not await self.copied_all(self.copying):
-                await self.copied_all(asyncio.create_task(self.copy_log()))
+            if not self.copying or not await self.copying:
+                await self.copy_log()
             return self.result(info)
         if not self.copying or self.copying.done():
             self.copying = asyncio.create_task(self.copy_log())
@@ -109,26 +111,23 @@ class Submitter:
             reply.raise_for_status()
         return None
 
-    async def copy_log(self) -> None:
+    async def copy_log(self) -> bool:
+        """Says whether it got to the end."""
         seen = 0
         # Ray writes this only after it has started the command, whose output may so come first.
         notice = f"Running entrypoint for job {self.id}: {self.job['entrypoint']}\n"
-        async with self.http.ws_connect(f"{self.path}/logs/tail", max_msg_size=0) as stream:
-            async for message in stream:
-                if message.type is not aiohttp.WSMsgType.TEXT:
-                    break
-                text = (message.data if seen else PREAMBLE.sub("", message.data)).replace(notice, "")
-                sys.stdout.buffer.write(text[max(0, self.copied - seen) :].encode(errors="replace"))
-                sys.stdout.flush()
-                seen += len(text)
-                self.copied = max(self.copied, seen)
-            if stream.close_code != aiohttp.WSCloseCode.OK:
-                raise aiohttp.ClientError("the log broke off")
-
-    @staticmethod
-    async def copied_all(copying: asyncio.Task[None]) -> bool:
-        await asyncio.wait([copying])
-        return copying.exception() is None
+        with suppress(*BROKEN):
+            async with self.http.ws_connect(f"{self.path}/logs/tail", max_msg_size=0) as stream:
+                async for message in stream:
+                    if message.type is not aiohttp.WSMsgType.TEXT:
+                        break
+                    text = (message.data if seen else PREAMBLE.sub("", message.data)).replace(notice, "")
+                    sys.stdout.buffer.write(text[max(0, self.copied - seen) :].encode(errors="replace"))
+                    sys.stdout.flush()
+                    seen += len(text)
+                    self.copied = max(self.copied, seen)
+                return stream.close_code == aiohttp.WSCloseCode.OK
+        return False
 
     def result(self, info: dict[str, Any]) -> tuple[int, str]:
         code = info.get("driver_exit_code")

@@ -177,8 +177,8 @@ def _pod(cluster, name, group_name, group, head):
         init = {key: container[key] for key in ("image", "env", "volumeMounts")}
         init |= {"name": "wait-gcs-ready", "command": ["/bin/bash", "-c", "--"], "args": [wait]}
         template["spec"].setdefault("initContainers", []).append(init)
-    probe = {"httpGet": {"path": "/api/healthz", "port": int(params["dashboard-agent-listen-port"])}}
-    container.setdefault("readinessProbe", probe)
+    probe = container["readinessProbe"]["httpGet"]  # The operator's own probes are not imitated.
+    probe["port"] = {52365: params["dashboard-agent-listen-port"]}[probe["port"]]
     labels = {"ray.io/cluster": cluster["metadata"]["name"], "ray.io/group": group_name}
     labels |= {"ray.io/node-type": "head" if is_head else "worker"}
     given = template.get("metadata", {})

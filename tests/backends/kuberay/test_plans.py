@@ -4,10 +4,12 @@ import base64
 import json
 import os
 import random
+import zipfile
 
 import pytest
 
 from nodeagent import KubeRayExecutor, KubeRayWorkerGroup, RayCluster, RayJob, RefusedError
+from tests.support import wheels
 
 DATA = {
     "volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}],
@@ -85,6 +87,13 @@ def test_workers_get_the_shared_volumes_beside_their_own_unless_told_not_to(reus
     [workers] = cluster_spec(**DATA, **own, reuse_volumes_in_worker_groups=reuse)["workerGroupSpecs"]
     mounts = workers["template"]["spec"]["containers"][0]["volumeMounts"]
     assert [each["mountPath"] for each in mounts if not each["name"].startswith("nodeagent")] == paths
+
+
+def test_probes_ask_only_what_a_venvs_older_ray_answers_too():
+    [head] = cluster_spec()["headGroupSpec"]["template"]["spec"]["containers"]
+    [path] = {head[probe]["httpGet"]["path"] for probe in ("readinessProbe", "livenessProbe")}
+    with zipfile.ZipFile(next(wheels.WHEELS.glob(f"ray-{wheels.OLDER_RAY}-*.whl"))) as older:
+        assert f'routes.get("{path}")' in older.read("ray/dashboard/modules/reporter/healthz_agent.py").decode()
 
 
 def test_token_is_asked_only_of_a_ray_that_has_tokens():

@@ -1,5 +1,7 @@
 """One try of a job on one placement. Its fields are what the database stores."""
 
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
@@ -9,6 +11,18 @@ from nodeagent.model.net import join_address
 from nodeagent.model.resolution import merged
 from nodeagent.model.status import Failure, Reason
 from nodeagent.model.units import counted
+
+
+@dataclass
+class _Tally:
+    """Sums over the nodes' reports. Without them, each report of a large gang would cost a look at all the others."""
+
+    phases: Counter[Phase] = field(default_factory=Counter)
+    succeeded: int = 0  # Workers.
+
+    def add(self, report: Report, times: int = 1) -> None:
+        self.phases[report.phase] += times
+        self.succeeded += times * sum(worker.exit_code == 0 for worker in report.workers)
 
 
 @dataclass
@@ -84,8 +98,12 @@ class Attempt:
 
     @property
     def exited_cleanly(self) -> bool:
-        workers = (worker for report in self.reports.values() for worker in report.workers)
-        return sum(worker.exit_code == 0 for worker in workers) == self.world_size
+        return self._tally.succeeded == self.world_size
+
+    @property
+    def is_over_everywhere(self) -> bool:
+        given_up = sum(not self.has_ended_on(node) for node in self.written_off)
+        return self._tally.phases[Phase.ENDED] + given_up == len(self.nodes)
 
     @property
     def where(self) -> str:
@@ -108,18 +126,31 @@ class Attempt:
 
     def record(self, node: str, report: Report) -> None:
         self.resolution = merged(self.resolution, report.resolution)
-        self.reports[node] = self._kept(node, report)
+        kept = self._kept(node, report)
+        if node in self.reports:
+            self._tally.add(self.reports[node], -1)
+        self._tally.add(kept)
+        self.reports[node] = kept
 
     def all_reached(self, phase: Phase) -> bool:
-        return len(self.reports) == len(self.nodes) and all(report.phase >= phase for report in self.reports.values())
+        return sum(count for each, count in self._tally.phases.items() if each >= phase) == len(self.nodes)
 
     def has_ended_on(self, node: str) -> bool:
         return node in self.reports and self.reports[node].phase is Phase.ENDED
 
-    def awaited(self) -> list[str]:
-        """The nodes that may still hold something of it, less those that were written off."""
-        written_off = set(self.written_off)
-        return [node for node in self.nodes if not self.has_ended_on(node) and node not in written_off]
+    def awaits(self, node: str) -> bool:
+        """Whether the node may still hold something of it, and has not been written off."""
+        return not self.has_ended_on(node) and node not in self.written_off
+
+    def awaited(self) -> Iterator[str]:
+        return filter(self.awaits, self.nodes)
+
+    @cached_property
+    def _tally(self) -> _Tally:
+        tally = _Tally()
+        for report in self.reports.values():
+            tally.add(report)
+        return tally
 
     def _kept(self, node: str, report: Report) -> Report:
         last = self.report_of(node)

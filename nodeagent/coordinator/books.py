@@ -17,6 +17,7 @@ from nodeagent.model.node import Observed
 class Books:
     def __init__(self, nodes: Iterable[NodeRecord], line: Line) -> None:
         self.nodes = {record.inventory.name: Node(record, Observed(record.inventory)) for record in nodes}
+        self.absent = set(self.nodes)  # Those that are not connected.
         self.jobs: dict[str, Job] = {}  # In order of arrival. One that has ended stays until it is dropped.
         self.effects: list[e.Effect] = []  # Of the event in hand, like the next.
         self.reschedule = False
@@ -29,7 +30,7 @@ class Books:
         attempt, before = None if job.state.ended else job.attempt, _decisions(job)
         yield job
         if attempt is not None:
-            job.advance(lambda name: self.nodes[name].presence, now)
+            job.advance({name: self.nodes[name].presence for name in attempt.nodes.keys() & self.absent}, now)
         if _decisions(job) == before:
             return
         self.effects += [e.SaveJob(job.id), e.Announce(job.id)]

@@ -29,7 +29,8 @@ log = logging.getLogger(__name__)
 
 _COMMIT_RETRY = 1.0  # Seconds.
 _QUEUE_NEWS = 0.5  # The least seconds between two wakings of those who watch queued jobs.
-_SECONDS_PER_MEMBER = 1e-4  # Likewise for an array, whose status takes longer the larger it is.
+_SECONDS_PER_MEMBER = 1e-4  # Likewise for an array or a large gang, whose status takes longer the larger it is.
+_SMALL_GANG = 64  # Workers.
 
 
 class Fleet:
@@ -160,6 +161,8 @@ class Fleet:
         while not job.state.ended:
             change = self.next_change(job.id)
             yield job
+            if job.attempt and job.attempt.world_size > _SMALL_GANG:
+                await asyncio.sleep(job.attempt.world_size * _SECONDS_PER_MEMBER)
             await change.wait()
         yield job
 

@@ -7,7 +7,7 @@ queued --> preparing --> running --> stopping --> succeeded, failed or cancelled
   +---------------------------------------+   a retry; preemption; or nothing had run, and a node fell away
 """
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
@@ -16,7 +16,7 @@ from nodeagent.coordinator.attempt import Attempt
 from nodeagent.model.attempt import Goal, Phase, Report
 from nodeagent.model.spec import JobSpec
 from nodeagent.model.status import Failure, JobState, Reason
-from nodeagent.model.units import format_duration
+from nodeagent.model.units import format_duration, natural_order
 
 QUEUED = Reason("queued", "queued")  # The scheduler says more, when it is asked.
 EXIT_FAILED = 1  # Where no worker's own code says more.
@@ -125,22 +125,26 @@ class Job:
             if self.failure is None or self.failure.node != fault.node:
                 self.interrupt(fault)
 
-    def advance(self, presence: Callable[[str], Presence], now: float) -> None:
-        """Draws what follows from all nodes together."""
+    def advance(self, absent: Mapping[str, Presence], now: float) -> None:
+        """Draws what follows from all nodes together. `absent` has those of its nodes that are not connected."""
         attempt = self._attempt
-        awaited = attempt.awaited()
-        gone = [node for node in awaited if presence(node) is Presence.GONE]
+        missed = list(filter(attempt.awaits, absent))
+        gone = sorted((node for node in missed if absent[node] is Presence.GONE), key=natural_order)
         if self.outcome is None and not attempt.launched and gone:
             self.interrupt(_lost(gone[0]))
         if self.outcome is None:
-            self._move_on(all(presence(node) is Presence.CONNECTED for node in awaited), now)
+            self._move_on(not missed, now)
         if self.outcome is None:
             return
         headless = self.spec.ray and attempt.bundles[0].node in gone  # The others are being kept up for it.
-        if gone and (headless or len(gone) == len(awaited)) and self._can_do_without_word():
+        if (
+            gone
+            and (headless or all(absent.get(node) is Presence.GONE for node in attempt.awaited()))
+            and self._can_do_without_word()
+        ):
             for node in gone:
                 self.write_off(_lost(node))
-        if not attempt.awaited():
+        if attempt.is_over_everywhere:
             self._close_attempt(now)
 
     @property
@@ -186,8 +190,8 @@ class Job:
 
     def _check_for_stall(self, stall: float) -> None:
         attempt = self._attempt
-        awaited = attempt.awaited()
-        if awaited and not attempt.finishing and all(attempt.reports[node].quiet for node in awaited):
+        may_be_stuck = not (attempt.is_over_everywhere or attempt.finishing)
+        if may_be_stuck and all(attempt.reports[node].quiet for node in attempt.awaited()):
             attempt.stalled = True
             message = f"the job stalled: no worker on any node showed progress for {format_duration(stall)}"
             message += ", and every rank's stack was saved"

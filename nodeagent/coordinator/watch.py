@@ -69,6 +69,7 @@ class Watch:
         before = _offer(node)
         with self._books.noting(node):
             node.observe(observed)
+            self._books.absent.discard(node.name)
             for report in observed.reports:
                 self._on_report(node, report, now)
             self._enforce_drains(node, now)
@@ -114,6 +115,7 @@ class Watch:
         if not node.connected:
             return
         node.presence = Presence.AWAY
+        self._books.absent.add(node.name)
         self._offer_anew(node)
         self._books.effects.append(e.Remind(e.NodeTimedOut(node.name), self._timeout))
         self._books.effects += map(e.Announce, [*self._prefetches.requested, *(job.id for job in node.jobs.values())])

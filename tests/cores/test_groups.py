@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from nodeagent.coordinator.attempt import Attempt
-from nodeagent.coordinator.job import Job, Presence
+from nodeagent.coordinator.job import Job
 from nodeagent.coordinator.node import Node, NodeRecord
 from nodeagent.coordinator.orders import FleetSettings, order_for
 from nodeagent.model import codec
@@ -31,7 +31,7 @@ def hears(job, node, **changes):
     report = replace(job.attempt.report_of(node), **changes)
     if job.attempt.is_news(node, report):
         job.observe(node, report, now=1)
-    job.advance(lambda name: Presence.CONNECTED, now=1)
+    job.advance({}, now=1)
 
 
 def prepared(job, node, address):

@@ -32,7 +32,7 @@ BUGS = {
     ),
     "a gang ends when its first node has": (
         (Job, "advance"),
-        ("if not attempt.awaited():", "if attempt.first.phase is Phase.ENDED:"),
+        ("if attempt.is_over_everywhere:", "if attempt.first.phase is Phase.ENDED:"),
         "some of its gang ran on",
     ),
     "silence counts as death": (

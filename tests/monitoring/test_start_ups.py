@@ -3,7 +3,7 @@
 import pytest
 
 from nodeagent.coordinator.attempt import Attempt
-from nodeagent.coordinator.job import Job, Presence
+from nodeagent.coordinator.job import Job
 from nodeagent.coordinator.start_ups import StartUps
 from nodeagent.model.attempt import Bundle, Phase, Report
 from nodeagent.model.spec import Code, GroupSpec, JobSpec, Shape
@@ -29,7 +29,7 @@ class Story:
     def reached(self, phase, at, nodes=NODES, **report):
         for node in nodes:
             self.job.observe(node, Report(self.job.attempt.id, phase, **report), at)
-            self.job.advance(lambda node: Presence.CONNECTED, at)
+            self.job.advance({}, at)
             self.start_ups.observe(self.job, at)
 
     def read(self, name):

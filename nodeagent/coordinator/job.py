@@ -196,7 +196,7 @@ class Job:
             message = f"the job stalled: no worker on any node showed progress for {format_duration(stall)}"
             message += ", and every rank's stack was saved"
             hint = f"nodeagent cp {self.id}:stacks/attempt-{attempt.number} ."
-            self._fail(Failure(awaited[0], message, "stalled", hint=hint))
+            self._fail(Failure(next(attempt.awaited()), message, "stalled", hint=hint))
 
     def _can_do_without_word(self) -> bool:
         """Whether the attempt may end although silent nodes could still be running it."""

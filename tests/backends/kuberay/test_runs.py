@@ -243,7 +243,7 @@ def test_job_that_is_stopped_while_a_queue_holds_it_does_not_run_once_admitted(w
     job.stop()
     world.api("PATCH", "rayjobs/held", {"spec": {"suspend": False}})
     until(lambda: deployment() == "Failed")
-    assert job.status().state is JobState.CANCELLED
+    assert job.wait().state is JobState.CANCELLED
 
 
 def test_resource_of_another_tool_is_neither_listed_nor_replaced_nor_stopped(world):

@@ -35,7 +35,7 @@ def run(bench: Bench) -> Iterator[Row]:
         where = {"cwd": fleet.shell.cwd, "in_place": True, "interpreter": sys.executable, "time": "10m"}
 
         def submit() -> None:
-            chance.choice(users).submit(["sleep", chance.uniform(30, 90)], **chance.choice(SHAPES), **where)
+            chance.choice(users).submit(["sleep", chance.uniform(20, 40)], **chance.choice(SHAPES), **where)
 
         def losses() -> int:
             return (bench.folder / "coordinator.log").read_text().count(" disconnected")

@@ -42,8 +42,12 @@ class ControlService(ControlServicer):
         sent: Desired | None = None
 
         async def listen() -> None:
+            last, observed = greeting, first
             async for message in requests:
-                fleet.handle(NodeObserved(_observed(message, node)))
+                # The inventory is most of a message, and seldom changes.
+                same = {"inventory": observed.inventory} if message.inventory == last.inventory else {}
+                last, observed = message, _observed(message, node, **same)
+                fleet.handle(NodeObserved(observed))
                 fleet.readings.record(fleet.core.nodes[node], time.time())
                 if fleet.unsaved and sent and sent.heartbeat:
                     link.send_desired()
@@ -112,9 +116,9 @@ async def _pieces(requests: AsyncIterator[pb.Piece]) -> AsyncIterator[Piece]:
             yield from_wire(Piece, piece)
 
 
-def _observed(message: pb.Observed, speaker: str | None) -> Observed:
+def _observed(message: pb.Observed, speaker: str | None, **known: object) -> Observed:
     try:
-        observed = from_wire(Observed, message)
+        observed = from_wire(Observed, message, **known)
     except (TypeError, ValueError) as error:
         raise RefusedError(f"the node's state is incomplete: {error}") from None
     if speaker not in (None, observed.inventory.name):

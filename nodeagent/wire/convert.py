@@ -18,9 +18,9 @@ def to_wire(kind: type[M], value: object) -> M:
     return kind(**_encoder(kind.DESCRIPTOR)(value))
 
 
-def from_wire(kind: type[T], message: Message) -> T:
-    """Raises ValueError for an enum value that is unset, or unknown to this release."""
-    return cast(T, _decoder(message.DESCRIPTOR, cast(Any, kind))(message))
+def from_wire(kind: type[T], message: Message, **known: object) -> T:
+    """Raises ValueError for an enum value that is unset, or unknown to this release. `known` fields are not read."""
+    return cast(T, _decoder(message.DESCRIPTOR, cast(Any, kind))(message, **known))
 
 
 def optional(message: Message, name: str) -> Any:
@@ -64,16 +64,18 @@ def _item_encoder(field: Any) -> _Convert:
 
 
 @cache
-def _decoder(descriptor: Any, kind: Any) -> _Convert:
+def _decoder(descriptor: Any, kind: Any) -> Callable[..., Any]:
     fields = [(descriptor.fields_by_name[name], hint) for name, hint in field_types(kind).items()]
     steps = [(field.name, field.has_presence, _field_decoder(field, hint)) for field, hint in fields]
     # For those that may be unset, and have no default to take.
-    unset = {f.name: None for f, _ in fields if f.has_presence and not (f.message_type or hasattr(kind, f.name))}
+    unset: dict[str, object] = {
+        f.name: None for f, _ in fields if f.has_presence and not (f.message_type or hasattr(kind, f.name))
+    }
 
-    def decode(message: Message) -> Any:
-        values = dict(unset)
+    def decode(message: Message, /, **known: object) -> Any:
+        values = unset | known
         for name, may_be_unset, convert in steps:
-            if not may_be_unset or message.HasField(name):
+            if name not in known and (not may_be_unset or message.HasField(name)):
                 values[name] = convert(getattr(message, name))
         return kind(**values)
 

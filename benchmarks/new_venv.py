@@ -32,10 +32,9 @@ def run(bench: Bench) -> Iterator[Row]:
         raise Missing("PyTorch, whose wheel is downloaded only where it is installed")
     cache, own_venv, rays_venv = (bench.folder / name for name in ("uv-cache", "venv", "ray"))
     os.environ |= {"UV_CACHE_DIR": str(cache), "UV_FIND_LINKS": f"{wheels.WHEELS},{MORE_WHEELS}"}
-    os.environ |= {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(wheels.WHEELS)}  # Ray installs uv with pip.
     # Ray starts each environment as a copy of its own venv, so that must not have the packages already.
     harness.run("uv", "venv", "--python", sys.executable, rays_venv)
-    harness.run("uv", "pip", "install", "--python", rays_venv, "--compile-bytecode", REQUIREMENT, "pip")
+    harness.run("uv", "pip", "install", "--python", rays_venv, "--compile-bytecode", REQUIREMENT, "uv")
 
     def forget() -> None:
         for folder in (cache, own_venv):
@@ -46,7 +45,7 @@ def run(bench: Bench) -> Iterator[Row]:
         client, project = fleet.client, write_project(fleet.project, PACKAGES)
 
         def first_job() -> float:
-            client.prune_venvs()
+            fleet.daemons.admin.prune_venvs()
             assert not client.venvs()
             forget()
             start = time.time()

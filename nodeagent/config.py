@@ -36,6 +36,12 @@ def _port_range(value: Any) -> tuple[int, int]:
     return int(found[1]), int(found[2])
 
 
+def _account(value: Any) -> str:
+    """The word "submitter", in any case; or a service account, in its own."""
+    name = tables.text(value).strip()
+    return "submitter" if name.lower() == "submitter" else name
+
+
 def _env(value: Any) -> dict[str, str]:
     validate_variables(env := tables.variables(value))
     return env
@@ -70,6 +76,7 @@ class CoordinatorConfig:
     keep_log_ends: float = field(default=30 * _DAY, metadata=reads(tables.duration))
     min_free_disk: int = field(default=256 << 20, metadata=reads(tables.size))
     node_timeout: float = field(default=20.0, metadata=reads(tables.duration))
+    tty_timeout: float = field(default=3600.0, metadata=reads(tables.duration))
     env: Mapping[str, str] = field(default_factory=dict, metadata=reads(_env))
     defaults: Mapping[str, Any] = field(default_factory=dict, metadata=reads(_as_written))
     limits: Policy = field(default_factory=Policy, metadata=reads(_as_written))
@@ -93,7 +100,7 @@ class AgentConfig:
     keep_files: float = field(default=7 * _DAY, metadata=reads(tables.duration))
     cache_budget: int = field(default=100 << 30, metadata=reads(tables.size))
     keep_cache: float = field(default=30 * _DAY, metadata=reads(tables.duration))
-    run_as: str | None = field(default=None, metadata=reads(tables.text))  # "submitter", or a service account.
+    run_as: str | None = field(default=None, metadata=reads(_account))
     labels: Mapping[str, str] = field(default_factory=dict, metadata=reads(_labels))
     health_script: str | None = field(default=None, metadata=reads(_folder))
     health_interval: float = field(default=300.0, metadata=reads(tables.duration))

@@ -32,20 +32,41 @@ def read_text(path: Path, max_mib: int = MAX_BYTES >> 20) -> str:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path)
     try:
-        return tomllib.loads(read_text(path))
+        return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise RefusedError(f"{path} is not valid TOML: {error}") from None
+        found = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(found[1]) - 1 if found else -1]
+        raise RefusedError(f"{path} is not valid TOML: {error}", remedy(line)) from None
     except RecursionError:
         raise RefusedError(f"{path} is nested too deeply") from None
 
 
+_SLIPS = {
+    "\xa0": "a plain space in place of the no-break space on that line",
+    r"[=:]\s*[\u2018\u201c\u201e]": "straight quotes in place of curly ones",
+    r"^\s*```": "leave out the Markdown fence",
+    r"^\s*(;|//)": "# to start a comment",
+    r";\s*$": "leave out the semicolon",
+    r"^\w[^=:]*$": "# before a title",
+}
+
+
+def remedy(line: str) -> str | None:
+    """For a line that cannot be parsed, where that comes of pasting it, or of another format's habits."""
+    return next((hint for slip, hint in _SLIPS.items() if re.search(slip, line)), None)
+
+
 _ASSIGNMENT = re.compile(
-    r"""[^\S\n]* (?: (?:export[^\S\n]+)? (?P<name>[A-Za-z_][\w.-]*) [^\S\n]* = (?:
+    r"""[^\S\n]* (?: (?P<export>export[^\S\n]+)? (?P<name>[A-Za-z_][\w.-]*) [^\S\n]* = (?:
           [^\S\n]* "(?P<double>(?:[^"\\]|\\.)*)"
         | [^\S\n]* '(?P<single>[^']*)'
-        | (?![^\S\n]*["']) (?P<bare>(?:[^\n\#]|(?<!\s)\#)*)
-    ) )? [^\S\n]* (?:\#[^\n]*)? (?:\n|\Z)""",
+        | (?![^\S\n]*["']) (?P<bare>(?:
+              [^\n\#;] | (?<!\s)\#
+            | ; (?(export)(?!\s|export\s|\Z))  # After `export`, it may end the statement, as in a shell.
+          )*+)
+    ) )? [^\S\n]* (?: (?(name);|(?!)) | (?:\#[^\n]*)? (?:\n|\Z) )""",
     re.VERBOSE | re.DOTALL,
 )
 
@@ -57,7 +78,8 @@ def read_env_file(path: Path) -> dict[str, str]:
         if not (line := _ASSIGNMENT.match(text, position)):
             # The line itself is not shown: it may hold a password.
             number = text.count("\n", 0, position) + 1
-            raise RefusedError(f"line {number} of {path} is not NAME=VALUE, or has an unclosed quote")
+            hint = remedy(text[position:].partition("\n")[0])
+            raise RefusedError(f"line {number} of {path} is not NAME=VALUE, or has an unclosed quote", hint)
         position = line.end()
         if line["double"] is not None:
             variables[line["name"]] = re.sub(r'\\([n"\\$])', lambda m: m[1].replace("n", "\n"), line["double"])

@@ -24,10 +24,17 @@ def user_defaults() -> Mapping[str, Any]:
 def project_table(project: Path) -> dict[str, Any]:
     """`[tool.nodeagent]`, as it is written."""
     path = project / "pyproject.toml"
-    tools = read_toml(path).get("tool", {})
-    if not isinstance(tools, dict):
+    tools = _in_any_case(read_toml(path), "tool")
+    if not all(isinstance(each, dict) for each in tools):
         raise RefusedError(f"tool in {path} must be a table")
-    return read_layer(tools.get("nodeagent", {}), lambda key: f"{key} under [tool.nodeagent] in {path}")
+    table, *others = [table for each in tools for table in _in_any_case(each, "nodeagent")] or [{}]
+    if others:
+        raise RefusedError(f"{path} has [tool.nodeagent] twice, in different letter case", "keep one")
+    return read_layer(table, lambda key: f"{key} under [tool.nodeagent] in {path}")
+
+
+def _in_any_case(table: Mapping[str, Any], name: str) -> list[Any]:
+    return [value for key, value in table.items() if key.lower() == name]
 
 
 def project_defaults(cwd: Path) -> dict[str, Any]:

@@ -115,7 +115,9 @@ def _variables(name: str, item: Item) -> dict[str, str]:
 def _command(item: Item) -> Sequence[str] | str:
     if isinstance(item.value, list):
         return [_text("each argument of the command", each) for each in item.value]
-    return _text("command", item).strip()
+    if "\xa0" in (line := _text("command", item).strip()):
+        raise item.refusal("the command has a no-break space, which separates no words", "a plain space, or a list")
+    return line
 
 
 def _host(item: Item, hosts: Sequence[str]) -> str:

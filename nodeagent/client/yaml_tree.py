@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from nodeagent.errors import RefusedError
-from nodeagent.textfile import MAX_BYTES, read_text
+from nodeagent.textfile import MAX_BYTES, read_text, remedy
 
 MAX_DEPTH = 16
 MAX_VALUES = 20_000  # This and the next count what an alias stands for each time that it is used.
@@ -18,6 +18,8 @@ MAX_CHARACTERS = 2 * MAX_BYTES
 
 _PLAIN_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "seq", "map", "int", "float", "bool")}
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+# YAML takes a no-break space for a letter, and a title for the start of a value, and so would blame some other line.
+_MISLEADING = re.compile(r"^[ -]*\xa0|^ *[\w-]+:\xa0|^(?:```|;|//)|\A(?:\s*\n)?\w[^:\n]*\n", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,10 @@ class Item:
 
 def read_yaml(path: Path) -> Item:
     text = read_text(path)
+    if found := _MISLEADING.search(text):
+        above = text.count("\n", 0, found.end() - 1)
+        hint = remedy(text.split("\n")[above]) or "lines such as `command: python train.py`"
+        raise RefusedError(f"{path}:{above + 1}: this is not a setting in YAML", hint)
     try:
         composer = _Composer(text, path)
         try:

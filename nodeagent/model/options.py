@@ -174,9 +174,8 @@ def as_flag(name: str) -> str:
 
 
 def _node_names(typed: Sequence[str]) -> tuple[str, ...]:
-    """A comma separates names, except within a glob's brackets."""
-    names = (name.strip() for each in typed for name in re.findall(r"(?:\[[^][]*\]|[^,])+", each))
-    return tuple(dict.fromkeys(filter(None, names)))
+    """A comma, a semicolon or a space separates names, except within a glob's brackets."""
+    return tuple(dict.fromkeys(name for each in typed for name in re.findall(r"(?:\[[^][]*\]|[^,;\s])+", each)))
 
 
 def _rivals(name: str) -> set[str]:

@@ -10,7 +10,9 @@ from nodeagent.cli.common import connect, say
 
 
 @click.command()
-@click.option("--port", type=click.IntRange(0, 65535), default=0, help="On 127.0.0.1.  [default: a free one]")
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=0, metavar="N", help="On 127.0.0.1.  [default: a free one]"
+)
 @click.option("--no-open", is_flag=True, help="Only print the address.")
 def web(port: int, no_open: bool) -> None:
     """Open the fleet's page in your browser, signed in as you, until Ctrl-C.

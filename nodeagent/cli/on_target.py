@@ -102,6 +102,8 @@ def cancel(target: Target, names: Sequence[str], and_wait: bool = False) -> None
 
 
 def ray_start(target: Target, name: str, **flags: Any) -> int:
+    if target.kind == "kuberay" and "time" in flags:
+        raise RefusedError(f"the kuberay target {target.name} cannot honour --time for a cluster", "leave out --time")
     executor, work = _describe(target.executor(), (), flags | {"name": name})
     cluster = executor.start(work)
     try:

@@ -54,11 +54,13 @@ def test_dry_run_needs_no_secret_and_other_commands_name_the_missing_one(shell):
         ("--in-place", ["run", "--in-place", "true"]),
         ("--no-ray", ["run", "--no-ray", "true"]),
         ("--rank", ["logs", "--rank", "0", "demo"]),
+        ("--retries", ["ray", "start", "--retries", "1", "demo"]),
+        ("--time", ["ray", "start", "--time", "1h", "demo"]),
     ],
 )
 def test_flag_that_the_target_cannot_honour_is_refused_by_name(shell, flag, arguments):
     shell.configure(KUBERAY)
-    assert f"k8s cannot honour {flag}" in shell(arguments[0], "--target", "k8s", *arguments[1:], code=2).stderr
+    assert f"k8s cannot honour {flag}" in shell(*arguments[:-1], "--target", "k8s", arguments[-1], code=2).stderr
 
 
 @pytest.mark.parametrize(

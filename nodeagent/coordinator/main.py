@@ -10,6 +10,7 @@ import grpc
 
 from nodeagent.config import CoordinatorConfig
 from nodeagent.coordinator.access import Access
+from nodeagent.coordinator.attendance import Attendance
 from nodeagent.coordinator.audit import AuditLog
 from nodeagent.coordinator.control import ControlService
 from nodeagent.coordinator.enrolment import Enrolment
@@ -81,7 +82,8 @@ async def run(config: CoordinatorConfig, state: StateDir, ready_fd: int | None, 
         agents = await _listen(partial(serve_grpc, "Control", control, guard), config.agent_listen, last.agents)
         if enrolment:
             enrolment.port = int(agents.rpartition(":")[2])
-        service = CoordinatorService(fleet, keyring, enrolment, overviews, config.defaults, url or "")
+        attendance = Attendance(fleet, config.tty_timeout)
+        service = CoordinatorService(fleet, keyring, enrolment, overviews, attendance, config.defaults, url or "")
         register = partial(add_CoordinatorServicer_to_server, service)
         users = await _listen(partial(serve_grpc, "Coordinator", register, access), config.listen, last.grpc)
         service.address = dialled_at(users, config.address)

@@ -9,6 +9,7 @@ from typing import Any
 from nodeagent.coordinator import admin, listing, logs, relay, submission, views
 from nodeagent.coordinator.access import caller
 from nodeagent.coordinator.arrays import JobArray
+from nodeagent.coordinator.attendance import Attendance
 from nodeagent.coordinator.credential_service import CredentialService
 from nodeagent.coordinator.enrolment import Enrolment
 from nodeagent.coordinator.events import UpdateRequested
@@ -40,11 +41,12 @@ class CoordinatorService(CredentialService, InsightService, VisitService, Coordi
         keyring: Keyring,
         enrolment: Enrolment | None,
         overviews: Overviews,
+        attendance: Attendance,
         defaults: Mapping[str, Any],
         url: str,
     ) -> None:
         super().__init__(fleet, keyring, enrolment)
-        self._overviews, self._defaults = overviews, defaults
+        self._overviews, self._attendance, self._defaults = overviews, attendance, defaults
         self._url = url  # Of the HTTP server. Empty in an embedded fleet, which has none.
 
     async def GetFleet(self, request: pb.GetFleetRequest, context: Context) -> pb.GetFleetResponse:

@@ -1,11 +1,12 @@
 """The part of the users' gRPC service that goes inside a job."""
 
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from typing import TypeVar
 
 from nodeagent.coordinator import visits
 from nodeagent.coordinator.access import caller
+from nodeagent.coordinator.attendance import Attendance
 from nodeagent.coordinator.fleet import Fleet
 from nodeagent.coordinator.job import Job
 from nodeagent.errors import RefusedError
@@ -22,6 +23,7 @@ R = TypeVar("R", pb.ExecRequest, pb.ForwardRequest)
 
 class VisitService:
     _fleet: Fleet
+    _attendance: Attendance
 
     async def Exec(self, requests: AsyncIterator[pb.ExecRequest], context: Context) -> AsyncIterator[pb.Output]:
         first = await _opening(requests)
@@ -29,9 +31,11 @@ class VisitService:
         caller().notes["program"] = command[0] if command else ""  # Its arguments may hold secrets.
         terminal = from_wire(Terminal, first.terminal) if first.HasField("terminal") else None
         group, rank = optional(first, "group"), optional(first, "rank")
-        async with aclosing(visits.execute(self._fleet, job, command, terminal, _inputs(requests), group, rank)) as run:
-            async for piece in run:
-                yield _output(piece)
+        with nullcontext() if command else self._attendance.at(job):
+            pieces = visits.execute(self._fleet, job, command, terminal, _inputs(requests), group, rank)
+            async with aclosing(pieces):
+                async for piece in pieces:
+                    yield _output(piece)
 
     async def Forward(self, requests: AsyncIterator[pb.ForwardRequest], context: Context) -> AsyncIterator[pb.Output]:
         first = await _opening(requests)

@@ -68,3 +68,22 @@ def test_shell_outlasts_the_coordinator_and_the_agent(shell, prompt):
         shell.up()
         at.type("exit $((kept + 1))\r")
         assert at.wait() == 42
+
+
+@pytest.mark.slow
+def test_job_whose_client_was_killed_is_cancelled_and_one_that_is_attended_is_not(shell, prompt):
+    shell.configure('[coordinator]\ntty_timeout = "4s"\n')
+    shell.up("--simulate", "1x3")
+    batch = shell.running("--", "sleep", 600)
+    with Terminal(shell, "run", "--tty", "--", *prompt) as attended:
+        attended.expect("ready> ")
+        with Terminal(shell, "run", "--tty", "--name", "left", "--", *prompt) as left:
+            left.type("echo $((6 * 7))\r")
+            left.expect(r"\b42\r")
+            kill(left.process.pid)
+        with shell.client() as client:
+            reason = client.wait("left", timeout=60).reason
+            assert reason == "cancelled by the coordinator, after 4.0s with nobody at its terminal"
+            assert client.status(batch).state == "running"
+        attended.type("exit 5\r")
+        assert attended.wait() == 5

@@ -96,3 +96,13 @@ def test_every_state_has_a_word_and_names_cannot_drive_the_terminal():
     assert lines[3] == r"a 80% idle held out lost 30% ana (x\x1b]0;title\x07), Xid 79"
     assert lines[4].startswith("b ? ? ? ? ? 30% unreachable: silent")
     assert lines[7] == r"j x\x1b]0;title\x07 ana 6 40% 30% 1 - running"
+
+
+def test_gpus_of_a_drained_node_are_not_free(fleet):
+    fleet("drain", "sim-1")
+    try:
+        shown = fleet("top").stdout
+    finally:
+        fleet("resume", "sim-1")
+    assert "4 free, 0 allocated, 4 unavailable" in shown
+    assert re.search(r"\nsim-1( +out){4} .*draining", shown)

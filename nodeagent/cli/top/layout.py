@@ -2,7 +2,7 @@
 
 import time
 import unicodedata
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
@@ -52,11 +52,10 @@ def everything(overview: Overview) -> Iterator[Line]:
 
 
 def summary(overview: Overview) -> Line:
-    states = Counter(
-        state for node in overview.nodes if node.state is not NodeState.UNREACHABLE for state in node.states
-    )
+    reachable = [node for node in overview.nodes if node.state is not NodeState.UNREACHABLE]
     total, idle = sum(len(node.states) for node in overview.nodes), sum(sum(node.idle) for node in overview.nodes)
-    free, held = states[GpuState.FREE], states[GpuState.ALLOCATED]
+    free = sum(node.states.count(GpuState.FREE) for node in reachable if node.state is NodeState.READY)
+    held = sum(node.states.count(GpuState.ALLOCATED) for node in reachable)
     kind = "simulated GPU" if any(node.simulated for node in overview.nodes) else "GPU"
     return [
         (counted(total, kind), Style.BOLD),
@@ -128,6 +127,8 @@ def _nodes(overview: Overview) -> Table:
 def _mark(node: NodeRow, position: int) -> Span:
     if node.state is NodeState.UNREACHABLE:
         text, style = "?", Style.FAINT
+    elif node.states[position] is GpuState.FREE and node.state is not NodeState.READY:
+        text, style = _MARKS[GpuState.QUARANTINED]  # No job can be given it.
     elif node.states[position] in _MARKS:
         text, style = _MARKS[node.states[position]]
     elif node.idle[position]:

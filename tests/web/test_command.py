@@ -1,18 +1,21 @@
 """`nodeagent web` and the page's routes, with no browser, on a local fleet."""
 
 import json
+import os
 import re
 import signal
 import stat
 import urllib.error
 import urllib.request
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
+import psutil
 import pytest
 
-from tests.support.shell import Shell, finish
+from tests.support.shell import Shell, alive, finish
 from tests.support.waiting import until
 
 
@@ -94,6 +97,24 @@ def test_tail_starts_at_a_line_and_a_search_is_cut_at_its_limit(web, fleet):
         status, text = ask(f"{web.url}api/jobs/{job}/logs?{query}", headers=web.key)
         assert status == 400
         assert cause in text
+
+
+def test_search_that_finds_nothing_ends_when_its_asker_leaves(web, fleet):
+    fleet("wait", job := fleet.submit("echo", "a log to be searched"))
+    (log,) = (each for each in fleet.home.glob("**/logs/0.log") if each.read_bytes() == b"a log to be searched\n")
+    daemons = [psutil.Process(pid) for pid in fleet.up("--simulate", "2x4").values()]
+
+    def has_it_open(process):
+        with suppress(psutil.Error):
+            return str(log) in [each.path for each in process.open_files()]
+
+    os.truncate(log, 1 << 40)  # All of it a hole.
+    try:
+        with urllib.request.urlopen(urllib.request.Request(f"{web.url}api/jobs/{job}/logs?find=z", headers=web.key)):
+            reader = until(lambda: [*filter(has_it_open, (p for d in daemons for p in d.children(recursive=True)))])[0]
+        until(lambda: not alive(reader.pid), timeout=20)
+    finally:
+        os.truncate(log, 0)
 
 
 def test_port_that_is_taken_or_a_fleet_that_is_down_is_a_clear_error(web, fleet, tmp_path):

@@ -52,7 +52,7 @@ class _Tail:
             yield piece
 
 
-def read_logs(workspace: Workspace, query: LogsQuery, ended_fd: int) -> Iterator[Piece]:
+def read_logs(workspace: Workspace, query: LogsQuery, ended_fd: int, answer_fd: int) -> Iterator[Piece]:
     tails: dict[str, _Tail] = {}
 
     def current_tails() -> Iterator[tuple[_Tail, StoredLog]]:
@@ -76,7 +76,7 @@ def read_logs(workspace: Workspace, query: LogsQuery, ended_fd: int) -> Iterator
             if changes is not None and ready:
                 os.read(changes, 65536)
     for tail, log in current_tails():
-        yield from _matching(tail.rest(log), query.containing) if query.containing else tail.rest(log)
+        yield from _matching(tail.rest(log), query.containing, answer_fd) if query.containing else tail.rest(log)
 
 
 def _start(log: StoredLog, tail: int) -> int:
@@ -87,9 +87,12 @@ def _start(log: StoredLog, tail: int) -> int:
     return start + max(data.find(b"\n"), 0) + 1
 
 
-def _matching(pieces: Iterator[Piece], text: str) -> Iterator[Piece]:
-    sought = text.encode().lower()
+def _matching(pieces: Iterator[Piece], text: str, answer_fd: int) -> Iterator[Piece]:
+    sought, asker_gone = text.encode().lower(), select.poll()
+    asker_gone.register(answer_fd, select.POLLERR)
     for piece in pieces:
+        if asker_gone.poll(0):  # While nothing is found, no write would tell.
+            return
         if sought in piece.data.lower():
             lines = (line + b"\n" for line in piece.data.split(b"\n") if sought in line.lower())
             yield Piece(b"".join(lines), piece.name, piece.offset)

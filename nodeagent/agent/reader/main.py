@@ -23,17 +23,17 @@ def read(answer_fd: int) -> None:
             pipe.flush()
 
         try:
-            _answer(codec.loads(Errand, sys.stdin.buffer.readline()), send)
+            _answer(codec.loads(Errand, sys.stdin.buffer.readline()), send, answer_fd)
         except (NodeagentError, OSError) as error:
             send(Piece(error=str(error), absent=isinstance(error, NotFoundError)))
         else:
             send(Piece())
 
 
-def _answer(errand: Errand, send: Callable[[Piece], None]) -> None:
+def _answer(errand: Errand, send: Callable[[Piece], None], answer_fd: int) -> None:
     query, node = errand.query, errand.node
     if query.logs:
-        for piece in read_logs(node.workspace(query.logs.attempt_id), query.logs, ended_fd=sys.stdin.fileno()):
+        for piece in read_logs(node.workspace(query.logs.attempt_id), query.logs, sys.stdin.fileno(), answer_fd):
             send(piece)
     elif query.files:
         send_files(node.workspace(query.files.attempt_id), query.files, lambda data: send(Piece(data)))

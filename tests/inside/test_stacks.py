@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from nodeagent.agent.supervisor import stack_hook
 from tests.support.waiting import until
 
 TRAIN = """
@@ -84,6 +85,11 @@ def test_ranks_with_no_stack_to_give_say_why(fleet):
     assert "suspended" in found[1,]
     assert (found[2,], found[0, 4]) == ("it exited with code 0", None)
     assert "no Python" in found[3,]
+
+
+def test_request_that_arrives_as_a_rank_exits_does_not_fail_the_job(fleet):
+    late = f"import ctypes; c = ctypes.CDLL(None); c['__cxa_atexit'](c['raise'], {stack_hook.SIGNAL}, None)"
+    assert "succeeded" in fleet("run", "--", "python", "-c", late).stderr
 
 
 def test_ranks_under_a_launcher_are_compared_and_neither_it_nor_a_helper_is_the_odd_one(fleet):

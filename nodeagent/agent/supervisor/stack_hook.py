@@ -21,6 +21,17 @@ def _register() -> None:
         pass  # No job must fail for the sake of its stacks.
 
 
+def _ignore() -> None:
+    """faulthandler puts this back as Python exits, when a signal already on its way would fail the job."""
+    try:
+        import _signal  # type: ignore[import-not-found]  # `signal` itself would slow every Python's start.
+
+        _signal.signal(SIGNAL, _signal.SIG_IGN)
+    except Exception:
+        pass
+
+
 if __name__ == "_nodeagent_stacks":
+    _ignore()
     _register()
     os.register_at_fork(after_in_child=_register)

@@ -13,8 +13,9 @@ expect.set_options(timeout=30_000)
 
 IMPATIENT = """
 from nodeagent.coordinator import readings
+from nodeagent.coordinator.web import routes
 from nodeagent.cli.main import main
-readings.IDLE_AFTER = 1.0
+readings.IDLE_AFTER = routes.PULSE = 1.0
 main()
 """
 
@@ -29,7 +30,7 @@ class Site(SecureFleet):
         self.webs = {user: Web(self.shell, login) for user, login in self.logins.items()}
 
     def start_coordinator(self):
-        """It calls a GPU idle after a second, and not after a minute."""
+        """It calls a GPU idle after a second, and not after a minute. Its feeds pulse as often."""
         usual, self.shell.program = self.shell.program, [sys.executable, "-c", IMPATIENT]
         super().start_coordinator()
         self.shell.program = usual

@@ -1,11 +1,13 @@
 """The page in Chromium, through `nodeagent web`, against a live fleet with TLS."""
 
 import re
+import signal
 
 import pytest
 from playwright.sync_api import expect
 
 from tests.support.shell import finish, kill, wait_for
+from tests.support.waiting import until
 from tests.web.browser import Web
 
 pytestmark = pytest.mark.slow
@@ -225,6 +227,26 @@ def test_page_says_when_the_coordinator_is_away_and_carries_on(site, visit):
     site.run("import time; time.sleep(999)", gpus=4)
     expect(tile(page, "real:0")).to_contain_text("ada")
     expect(page.locator("#notice")).to_be_empty()
+
+
+def test_page_tells_a_silent_coordinator_from_a_quiet_feed(site, visit):
+    page = visit()
+    page.clock.install()
+    page.reload()
+    expect(tile(page, "real:0")).to_contain_text("free")
+    site.coordinator.send_signal(signal.SIGSTOP)
+    try:
+        until(lambda: page.clock.fast_forward(31_000) or "gone silent" in page.locator("#notice").text_content())
+    finally:
+        site.coordinator.send_signal(signal.SIGCONT)
+    expect(page.locator("#notice")).to_be_empty()
+
+    job = site.run("import time; time.sleep(999)")
+    first_bytes = """async (path) => {
+        const feed = await fetch(path, {headers: {"X-Nodeagent": localStorage.session}});
+        return (await feed.body.pipeThrough(new TextDecoderStream()).getReader().read()).value;
+    }"""
+    assert page.evaluate(first_bytes, f"api/jobs/{job.id}/logs?rank=0").isspace()
 
 
 def test_link_opens_the_jobs_ray_dashboard_signed_in(site, visit):

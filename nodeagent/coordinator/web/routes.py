@@ -1,5 +1,6 @@
 """The page's routes. Only the page calls them, and it comes from the same server, so they may change with it."""
 
+import asyncio
 import hashlib
 import re
 from collections.abc import AsyncGenerator
@@ -34,6 +35,7 @@ _HEADERS = {
     "Cross-Origin-Resource-Policy": "same-origin",
     "Cache-Control": "no-store",
 }
+PULSE = 10.0  # Seconds. The page takes three times as much silence for a lost connection.
 _ENDED_SHOWN = 100
 _MAX_HOURS = 7 * 24
 _MAX_SOUGHT = 200
@@ -114,6 +116,7 @@ async def _stream(request: web.Request, messages: AsyncGenerator[dict[str, Any]]
     """A line of JSON for each message. An error that comes once the status has been sent is the last of them."""
     response = web.StreamResponse(headers=_HEADERS | {"Content-Type": "application/x-ndjson"})
     await response.prepare(request)
+    pulse = asyncio.create_task(_pulse(response))
     with suppress(ConnectionError, UnknownCallerError):
         try:
             async with aclosing(messages):
@@ -123,7 +126,17 @@ async def _stream(request: web.Request, messages: AsyncGenerator[dict[str, Any]]
         except NodeagentError as error:
             still_admitted.get()()
             await response.write(codec.dumps({"error": error.message}).encode() + b"\n")
+        finally:
+            pulse.cancel()
     return response
+
+
+async def _pulse(response: web.StreamResponse) -> None:
+    """Tells a quiet feed from a dead one. JSON may begin with spaces."""
+    with suppress(ConnectionError):
+        while True:
+            await asyncio.sleep(PULSE)
+            await response.write(b" ")
 
 
 def _number(request: web.Request, name: str, least: int, most: int) -> int | None:

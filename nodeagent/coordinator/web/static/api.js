@@ -1,7 +1,8 @@
 // Talking to the coordinator, directly or through `nodeagent web`.
 
 const RETRY = 1000;
-const PASSING = [429, 502, 503];
+const SILENCE = 30_000; // A feed with nothing to say still sends a space every 10 s.
+const PASSING = [429, 502, 503, 504];
 
 /** Dispatches "trouble", with a sentence or with "" once it is over, and "user". */
 export const connection = new EventTarget();
@@ -58,11 +59,12 @@ export async function follow(path, signal, onMessage, onError = () => {}) {
       continue;
     }
     changed.then(() => hidden.abort());
+    const watchdog = new Watchdog();
     try {
-      const response = await ask(path, { signal: either });
+      const response = await ask(path, { signal: AbortSignal.any([either, watchdog.signal]) });
       tell("trouble", "");
       let first = true;
-      for await (const message of messages(response)) {
+      for await (const message of messages(response, watchdog)) {
         if (message.error) return onError(message.error);
         if (message.time) skew = message.time - Date.now() / 1000;
         if (message.user) tell("user", message);
@@ -76,6 +78,7 @@ export async function follow(path, signal, onMessage, onError = () => {}) {
       if (!either.aborted) tell("trouble", `Not live: ${explain(error)}. Trying again…`);
     } finally {
       hidden.abort();
+      watchdog.stop();
     }
     await new Promise((wake) => setTimeout(wake, RETRY));
   }
@@ -86,10 +89,30 @@ export function explain(error) {
   return isProxied() ? "`nodeagent web` does not answer" : "the coordinator does not answer";
 }
 
-async function* messages(response) {
+/** Aborts unless it is fed. A network that drops, or a host that loses its power, closes no connection. */
+class Watchdog extends AbortController {
+  #timer;
+
+  constructor() {
+    super();
+    this.feed();
+  }
+
+  feed() {
+    this.stop();
+    this.#timer = setTimeout(() => this.abort(new Refusal(504, "the coordinator has gone silent")), SILENCE);
+  }
+
+  stop() {
+    clearTimeout(this.#timer);
+  }
+}
+
+async function* messages(response, watchdog) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
   for (let read = await reader.read(); !read.done; read = await reader.read()) {
+    watchdog.feed();
     const lines = (rest + read.value).split("\n");
     rest = lines.pop();
     yield* lines.map((line) => JSON.parse(line));

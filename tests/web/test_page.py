@@ -184,6 +184,11 @@ def test_anothers_job_is_shown_without_its_output_or_buttons(site, visit):
     expect(page.locator("main")).to_contain_text("there is no job")
 
 
+def test_job_is_found_by_a_name_that_an_address_escapes(site, visit):
+    job = site.hold(50, gpus=1, name="训练 lr/2")
+    expect(visit(f"jobs/{job.name}").locator(".about")).to_contain_text(job.id)
+
+
 def test_colours_follow_the_system_until_they_are_chosen(visit):
     light, dark = "rgb(245, 246, 248)", "rgb(14, 17, 22)"
     page = visit(color_scheme="dark")

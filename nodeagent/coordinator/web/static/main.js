@@ -28,9 +28,18 @@ async function navigate(event) {
   const { pattern, tab, view } = VIEWS.find((each) => each.pattern.test(path));
   if (signal.aborted) return;
   for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === tab ? "page" : null;
-  main.replaceChildren(view.show(signal, ...path.match(pattern).slice(1)));
+  main.replaceChildren(view.show(signal, ...path.match(pattern).slice(1).map(decoded)));
   if (event) main.focus({ preventScroll: true });
   scrollTo(0, 0);
+}
+
+/** The browser escapes what is typed into an address, but leaves a lone % alone. */
+function decoded(part) {
+  try {
+    return decodeURIComponent(part);
+  } catch {
+    return part;
+  }
 }
 
 function offerThemes(button) {

@@ -92,6 +92,13 @@ def test_request_that_arrives_as_a_rank_exits_does_not_fail_the_job(fleet):
     assert "succeeded" in fleet("run", "--", "python", "-c", late).stderr
 
 
+def test_stall_gets_the_hook_past_a_sitecustomize_of_the_jobs_own_which_still_runs(fleet):
+    site = fleet.write({"train.py": TRAIN, "site/sitecustomize.py": "print('customized')"}) / "site"
+    job = fleet.running("--stall", "1h", "--env", f"PYTHONPATH={site}", "--", sys.executable, "train.py")
+    assert "customized" in fleet.wait_for_output(job.id, "ready")
+    assert [innermost(group) for group in fleet.json("stacks", job.id)] == [["all_reduce"]]
+
+
 def test_ranks_under_a_launcher_are_compared_and_neither_it_nor_a_helper_is_the_odd_one(fleet):
     launcher = """
 import os, subprocess, sys

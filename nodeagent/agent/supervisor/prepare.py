@@ -115,8 +115,7 @@ class _Preparer:
             assignment.node.job_cache(venv.key).mkdir(parents=True, exist_ok=True)
 
         self._failure_code = "setup_failed"
-        everywhere = bool(self._spec.stall or self._spec.ray)  # Ray's worker groups make venvs of their own.
-        envs = stacks.install_hook(assignment.workspace.scratch, self._variables(venvs), everywhere=everywhere)
+        envs = stacks.install_hook(assignment.workspace.scratch, self._variables(venvs), self._spec)
         if self._spec.code.snapshot:
             (assignment.workspace.scratch / LISTING_FILE).write_text(json.dumps(code.listing(assignment.code)))
         if not self._spec.ray:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from nodeagent.agent.supervisor import family, stack_hook, torchrun
 from nodeagent.agent.supervisor.family import Process
+from nodeagent.model.spec import JobSpec
 from nodeagent.venvs.thin import NEXT_SITECUSTOMIZE
 
 _MODULE = "_nodeagent_stacks"
@@ -19,7 +20,7 @@ _SETTLED = 0.1  # A dump has no last line. It is whole once it has not grown for
 _RAYS_OWN = re.compile(r"IDLE.*|DashboardAgent|RuntimeEnvAgent")
 
 
-def install_hook(scratch: Path, envs: Iterable[Mapping[str, str]], *, everywhere: bool) -> list[Mapping[str, str]]:
+def install_hook(scratch: Path, envs: Iterable[Mapping[str, str]], spec: JobSpec) -> list[Mapping[str, str]]:
     """The job's own venvs load it as they are. Returns the variables, changed if other Pythons are to load it too."""
     (folder := scratch / "stack-hook").mkdir()
     start_up = f"import sys, {_MODULE}" + NEXT_SITECUSTOMIZE.format(folder=str(folder))
@@ -31,9 +32,12 @@ def install_hook(scratch: Path, envs: Iterable[Mapping[str, str]], *, everywhere
 
     def hooked(env: Mapping[str, str]) -> Mapping[str, str]:
         python = Path(shutil.which("python", path=env.get("PATH", "")) or "/")
-        if not everywhere and python.is_relative_to(scratch) and (python.parents[1] / "pyvenv.cfg").exists():
+        is_own = python.is_relative_to(scratch) and (python.parents[1] / "pyvenv.cfg").exists()
+        if is_own and not (spec.stall or spec.ray):  # Ray's worker groups make venvs of their own.
             return env
-        return {**env, "PYTHONPATH": os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(folder)]))}
+        # --stall promises stacks, so there it goes ahead of any sitecustomize of the job's own.
+        paths = [str(folder), env.get("PYTHONPATH")] if spec.stall else [env.get("PYTHONPATH"), str(folder)]
+        return {**env, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
     return list(map(hooked, envs))
 

@@ -82,7 +82,7 @@ class Explainer:
             return False
         ours = (each for each in scheduler.queue.requests.values() if each.user == request.user)
         ahead = (each for each in ours if (-each.priority, due(each)) <= (-request.priority, due(request)))
-        return any(scheduler.over_quota(each) and fits(each.demand, self._floor.idle) for each in ahead)
+        return any(scheduler.over_quota(each) and scheduler.keeps_quota(each) for each in ahead)
 
     def _reason(self, request: Request, position: int, kept: Reservation | None) -> Reason:
         scheduler, floor, needs = self._scheduler, self._floor, f"waiting for {describe_all(request.demand)}"
@@ -95,6 +95,8 @@ class Explainer:
         code, text = self._obstacle(request.demand)
         if not kept and code != "nodes_not_ready" and quota is not None and floor.size(request.demand):
             used = f"{request.user} holds {counted(held, 'GPU')} of a quota of {quota}"
+            if floor.size(request.demand) > quota:
+                return Reason("quota", f"{needs}; that is more than {request.user}'s whole quota of {quota}")
             if held + floor.size(request.demand) > quota:
                 return Reason("quota", f"{needs}; {used}")
             if code == "fits" or scheduler.over_quota(request):

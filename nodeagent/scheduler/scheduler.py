@@ -128,7 +128,7 @@ class Scheduler(State):
         if self.array_is_full(request, leads):
             return False
         if self.over_quota(request, leads):
-            at_quota.update([request.user] if fits(request.demand, self.floor.idle) else [])
+            at_quota.update([request.user] if self.keeps_quota(request) else [])
             return False
         return request.user not in at_quota or not self.floor.size(request.demand)
 

@@ -101,6 +101,11 @@ class State:
         promised = sum(size(other.demand) for other in self._promised(request, leads) if other.user == request.user)
         return self.shares.held[request.user] + promised + size(request.demand) > quota
 
+    def keeps_quota(self, request: Request) -> bool:
+        """Whether the ends of other jobs would let it start. One that is larger than the whole quota keeps none."""
+        quota = self.policy.limits(request.user).gpu_quota or 0
+        return self.floor.size(request.demand) <= quota and fits(request.demand, self.floor.idle)
+
     def _promised(self, request: Request, leads: bool) -> Iterator[Request]:
         """The other jobs that have bundles set aside. They count as running, or they would never get their turn."""
         kept = [*self.floor.claims.values(), None if leads else self.floor.reservation]

@@ -37,6 +37,14 @@ def test_users_small_jobs_do_not_starve_their_large_one_of_quota():
     assert cluster.started == ["first", "large", "later"]
 
 
+def test_job_that_was_queued_before_its_quota_was_lowered_holds_up_no_other():
+    cluster = Cluster(host("a"), gpu_quota=4)
+    cluster.submit("large", gpus=8, user="ann")
+    assert cluster.forecast(user="ann")[0] == "it would start at once"
+    assert cluster.submit("later", user="ann")
+    assert "more than ann's whole quota of 4" in cluster.why("large").reason.text
+
+
 def test_array_runs_so_many_at_once_and_holds_up_nobody_else():
     cluster = Cluster(host("a"))
     assert [cluster.submit(f"s_{number}", array="s", max_running=2) for number in range(4)] == [True] * 2 + [False] * 2

@@ -1,9 +1,11 @@
 """Why a job waits, and what would become of one that is not yet submitted. Nothing here changes the scheduler."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import chain
+from operator import itemgetter
 
 from nodeagent.model.status import Reason
 from nodeagent.model.units import counted, listed
@@ -31,6 +33,9 @@ class Explainer:
         self._scheduler, self._floor, self._now = scheduler, scheduler.floor, now
         self._standing = cache(partial(scheduler.shares.standing, now=now))
         self._rank = partial(scheduler.queue.position, standing=self._standing)
+        first = [self._floor.reservation, *(claim for claim in self._floor.claims.values() if claim.preempts)]
+        self._front = sorted(((self._rank(each.request), each.request) for each in first if each), key=itemgetter(0))
+        self._places = {request.id: place for place, (_, request) in enumerate(self._front, start=1)}
         self._reserved_rank = self._rank(self._floor.reservation.request) if self._floor.reservation else 0
         self._obstacle = cache(partial(_obstacle, scheduler.floor))
 
@@ -59,16 +64,16 @@ class Explainer:
 
     def in_order(self) -> Iterator[Request]:
         """The queue, by position."""
-        first = [self._floor.reservation.request] if self._floor.reservation else []
         rest = self._scheduler.queue.in_order(self._standing)
-        return chain(first, (each for each in rest if not self._floor.is_reserved_for(each.id)))
+        return chain(map(itemgetter(1), self._front), (each for each in rest if each.id not in self._places))
 
     def _position(self, request: Request) -> int:
-        """The job with the reservation is first, even if others have since passed it in the order."""
-        if self._floor.is_reserved_for(request.id):
-            return 1
+        """Jobs that have the reservation, or have preempted, are first, even if others have since passed them."""
+        if request.id in self._places:
+            return self._places[request.id]
         rank = self._rank(request)
-        return rank + (rank <= self._reserved_rank and not self._would_lead(request))
+        passed = len(self._front) - bisect_left(self._front, rank, key=itemgetter(0))
+        return rank + passed - (rank <= self._reserved_rank and self._would_lead(request))
 
     def _would_lead(self, request: Request) -> bool:
         """Whether, if submitted, it would take the reservation over."""

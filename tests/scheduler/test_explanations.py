@@ -79,6 +79,15 @@ def test_job_that_preempts_is_told_whom_and_until_when():
     assert cluster.why("urgent").latest_start == cluster.now + 30
 
 
+def test_job_that_preempts_is_not_placed_behind_a_lower_priority():
+    cluster = busy(a=0)
+    cluster.submit("victim", gpus=8, preemptible=True, grace=30)
+    cluster.submit("urgent", priority=1)
+    cluster.submit("big", gpus=7)
+    cluster.submit("short", time_limit=HOUR)
+    assert [cluster.why(job).position for job in ("urgent", "big", "short")] == [1, 2, 3]
+
+
 def test_forecast_shows_where_the_job_then_goes():
     cluster = busy(a=0, b=5)
     text, bundles = cluster.forecast(workers=2)

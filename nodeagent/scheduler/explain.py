@@ -8,12 +8,12 @@ from itertools import chain
 from operator import itemgetter
 
 from nodeagent.model.status import Reason
-from nodeagent.model.units import counted, listed
+from nodeagent.model.units import counted, format_duration, listed
 from nodeagent.scheduler.floor import Floor, Reservation
 from nodeagent.scheduler.placement import Bundles, fits
 from nodeagent.scheduler.queue import due
 from nodeagent.scheduler.request import Demand, Request
-from nodeagent.scheduler.reservation import latest_start
+from nodeagent.scheduler.reservation import latest_start, lends_to
 from nodeagent.scheduler.state import ANYWHERE, UNRESERVED, Start, State
 from nodeagent.scheduler.view import View
 from nodeagent.scheduler.words import describe_all
@@ -111,7 +111,21 @@ class Explainer:
             text += f"; {listed(list(kept.needs))} reserved for it" + (f", behind {awaited}" if awaited else "")
         elif code == "fits" or (code == "no_gpus" and position > 1):
             code = "behind"
+        elif code == "reserved" and floor.reservation:
+            text += _ways_past(floor, floor.reservation, request, self._now)
         return Reason(code, f"{needs}; {text}")
+
+
+def _ways_past(floor: Floor, reserved: Reservation, request: Request, now: float) -> str:
+    """Only those that would work."""
+    ways = []
+    if reserved.window - now - request.grace >= 1:
+        ways.append(f"a --time that, with its grace of {format_duration(request.grace)}, ends before that job's start")
+    if lends_to(floor, reserved, replace(request, preemptible=True), now):
+        ways.append("--preemptible")
+    elif lends_to(floor, reserved, replace(request, preemptible=True, grace=0), now):
+        ways.append("--preemptible with a shorter --grace")
+    return f" (only {', or '.join(ways)} gets past that)" if ways else ""
 
 
 def _obstacle(floor: Floor, demand: Demand) -> tuple[str, str]:
@@ -132,9 +146,7 @@ def _obstacle(floor: Floor, demand: Demand) -> tuple[str, str]:
     if fits(demand, floor.view(UNRESERVED)):
         return "fits", text
     if floor.reservation and fits(demand, floor.view(ANYWHERE)):
-        unless = "a --time that ends before its start, or " if floor.reservation.window > 0 else ""
-        text += f", but reserved for job {floor.reservation.request.id} (only {unless}--preemptible gets past that)"
-        return "reserved", text
+        return "reserved", f"{text}, but reserved for job {floor.reservation.request.id}"
     if floor.claims:
         return "no_gpus", f"{text}; some are set aside for {listed(sorted(floor.claims))}{trouble}"
     bare = Demand(tuple(replace(shape, millicpus=1, memory_bytes=1) for shape in demand.shapes), demand.hosts)

@@ -33,6 +33,16 @@ def test_without_limits_no_start_is_promised_and_no_time_limit_suggested():
     assert "--time" not in cluster.why("small").reason.text
 
 
+def test_job_whose_grace_keeps_it_out_is_not_told_to_do_what_it_has_done():
+    cluster = Cluster(host("a"))
+    cluster.submit("first", gpus=4, time_limit=HOUR)
+    cluster.submit("big", gpus=8)
+    cluster.submit("slow", time_limit=50 * 60, preemptible=True, grace=20 * 60)
+    says(cluster, "slow", "reserved", "with its grace of 20m", "--preemptible with a shorter --grace")
+    cluster.advance(45 * 60)
+    assert "--time" not in cluster.why("slow").reason.text
+
+
 def test_quota_is_named():
     cluster = Cluster(host("a"), gpu_quota=4)
     for job, gpus in [("first", 3), ("second", 2), ("third", 1)]:

@@ -45,12 +45,13 @@ def _why_not(shape: Shape, floor: Floor) -> RefusedError:
         return RefusedError(f"no GPU suits {describe(shape)}", hint=f"those that there are: {kinds}")
     if fits(Demand.of_shapes(replace(shape, millicpus=None, memory_bytes=None)), floor.whole):
         return _too_much_per_bundle(shape, floor.whole)
+    proviso = " that the job accepts" if len(named) < len(hosts) else ""
     if shape.gpus == 0:
-        return _too_large(shape, named, "")
+        return _too_large(shape, named, proviso)
     models = Counter(gpu.model for gpu in suited)
     most = max(models, key=models.__getitem__)
     alike = [replace(host, gpus=tuple(gpu for gpu in host.gpus if gpu.model == most)) for host in named]
-    return _too_large(shape, alike, " of one model, which a group keeps to" if len(models) > 1 else "")
+    return _too_large(shape, alike, " of one model, which a group keeps to" if len(models) > 1 else proviso)
 
 
 def _no_such_node(shape: Shape, hosts: Sequence[Host]) -> RefusedError:
@@ -72,7 +73,8 @@ def _not_together(spec: JobSpec, demand: Demand, floor: Floor) -> RefusedError:
     for guest in (group for group in spec.groups if group.colocate and _would_fit(own, spec, floor)):
         if not _would_fit([*own, guest], spec, floor):
             message = f"the group {guest.name}, {describe(guest.shape)}, cannot be cut from {guest.colocate}'s bundles"
-            return RefusedError(message, hint="bundles that are no larger than those, and no more GPUs in all")
+            theirs = next(describe(host.shape) for host in own if host.name == guest.colocate)
+            return RefusedError(message, hint=f"bundles that are no larger, and no more GPUs in all, than its {theirs}")
     gpus = counted(sum(len(host.gpus) for host in floor.hosts.values()), "GPU")
     has = f"it has {counted(len(floor.hosts), 'node')} and {gpus}"
     return RefusedError(f"the fleet cannot hold {describe_all(demand)} at once; {has}", "smaller groups, or `colocate`")

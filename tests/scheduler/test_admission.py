@@ -24,7 +24,11 @@ def floor():
         ({"workers": 3, "gpus_per_worker": 3}, "cannot hold 3 bundles", "--workers 2 --gpus-per-worker 3"),
         ({"cpus": 100}, "each bundle can have 64 CPUs", "--cpus 64"),
         ({"workers": 8, "memory": "200G"}, "128 GiB of memory", "--memory 128G"),
-        ({"nodes": 2, "on_node": "b"}, r"2 whole nodes \(on b\); it has 1 node", "--nodes 1"),
+        (
+            {"nodes": 2, "on_node": "b"},
+            r"2 whole nodes \(on b\); it has 1 node and 4 GPUs that the job accepts",
+            "--nodes 1",
+        ),
     ],
 )
 def test_request_that_could_never_fit_is_refused_with_one_that_would(floor, flags, message, hint):
@@ -43,7 +47,11 @@ def test_request_that_could_never_fit_is_refused_with_one_that_would(floor, flag
         ([group("main", exclude_node="*")], "no node suits", "nodeagent nodes"),
         ([group("train"), group("serve", gpus=8)], "for the group serve, no node can hold", "--nodes 2"),
         ([group("train", nodes=2), group("serve")], "at once; it has 2 nodes and 8 GPUs", "colocate"),
-        ([group("train", workers=2), group("serve", "train", gpus=2)], "cannot be cut from train's", "no larger"),
+        (
+            [group("train", workers=2), group("serve", "train", gpus=2)],
+            "cannot be cut from train's",
+            "than its 2 bundles",
+        ),
     ],
 )
 def test_refusal_names_the_filter_or_the_group(floor, groups, message, hint):

@@ -6,7 +6,6 @@ that comes early only waits.
 
 from __future__ import annotations
 
-import os
 import runpy
 import select
 import socket
@@ -19,7 +18,7 @@ def main(descriptor: str, script: str, *arguments: str) -> None:
     listener = socket.socket(fileno=int(descriptor))
     listener.set_inheritable(False)
     select.select([listener], [], [], DELAY)
-    sys.argv, sys.path[0] = [script, *arguments], os.path.dirname(script)
+    sys.argv = [script, *arguments]
     from aiohttp import web
 
     web.TCPSite = lambda runner, *_, **__: web.SockSite(runner, listener)  # type: ignore[misc, assignment]

@@ -37,7 +37,9 @@ def read_values(kind: Any, table: object, where: Callable[[str], str]) -> dict[s
             try:
                 values[name] = readers[name](value)
             except ValueError as error:
-                raise RefusedError(f"{where(key)} must be {error}, not {value!r:.80}") from None
+                # A flag that can be repeated comes as a tuple, which nobody typed.
+                shown = ", ".join(map(repr, value)) if isinstance(value, tuple) and value else repr(value)
+                raise RefusedError(f"{where(key)} must be {error}, not {shown:.80}") from None
     return values
 
 

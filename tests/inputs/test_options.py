@@ -63,3 +63,8 @@ def test_later_layer_that_chooses_a_layout_drops_the_earlier_one():
 )
 def test_launcher_runs_once_per_node(command, workers):
     assert options({"nodes": 2}).shape(command).workers == workers
+
+
+def test_bad_value_of_a_repeatable_flag_is_shown_as_it_was_typed(shell):
+    refusal = shell("run", "--dry-run", "--node-label", "rack", "--", "true", code=2).stderr
+    assert "--node-label must be NAME=VALUE, not 'rack'\n" in refusal

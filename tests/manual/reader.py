@@ -2,9 +2,13 @@
 
 import os
 import re
+from contextlib import suppress
 
-from tests.support.shell import SCRIPTS, Shell
+import psutil
+
+from tests.support.shell import SCRIPTS, Shell, alive
 from tests.support.terminal import CTRL_C, Terminal
+from tests.support.waiting import until
 from tests.support.wheels import REPO
 
 _PATIENCE = 200
@@ -35,12 +39,17 @@ class Reader:
             # A failure within $(...) leaves no exit code.
             assert code in (None, "0"), f"{line}\n\n{shown}"
             assert not re.search("^(error|Error|Traceback)", shown, re.MULTILINE), f"{line}\n\n{shown}"
-        return shown if script else ""
+        return shown
 
     def close(self):
-        self._terminal.type(f"{CTRL_C}kill $(jobs -p); wait; exit\n")
-        self._terminal.wait()
+        """Also ends whatever is still running."""
+        left = psutil.Process(self._terminal.process.pid).children()
+        for process in left:
+            with suppress(psutil.NoSuchProcess):
+                process.terminate()
+        until(lambda: not any(alive(process.pid) for process in left))
         self._terminal.close()
+        self._terminal.process.wait()
 
     def _enter(self, line):
         """The exit code; or None if bash wants more, or the command was ended by hand."""

@@ -15,6 +15,7 @@ NOT_RUN = {
     ("README.md", "python3 -m venv .venv && .venv/bin/pip install -e"): "it runs these tests",
     ("README.md", "sudo nodeagent init"): "tests/hosts/test_systemd.py",
     ("architecture.md", "python -m tests.simulator"): "tests/cores/test_simulated_faults.py",
+    ("backends.md", "nodeagent run --target"): "tests/backends/contract.py",
     ("docker.md", "docker build"): "tests/test_docker.py",
     ("docker.md", "flags="): "tests/test_docker.py",
     ("doctor.md", "#!/bin/sh"): "it is a file, and needs a mount",

@@ -64,7 +64,7 @@ _ASSIGNMENT = re.compile(
         | [^\S\n]* '(?P<single>[^']*)'
         | (?![^\S\n]*["']) (?P<bare>(?:
               [^\n\#;] | (?<!\s)\#
-            | ; (?(export)(?!\s|export\s|\Z))  # After `export`, it may end the statement, as in a shell.
+            | ; (?(export)(?![^\S\n]*(?:export\s|\n|\Z)|\s+\#))  # It may end an `export`, as in a shell.
           )*+)
     ) )? [^\S\n]* (?: (?(name);|(?!)) | (?:\#[^\n]*)? (?:\n|\Z) )""",
     re.VERBOSE | re.DOTALL,

@@ -85,6 +85,7 @@ def test_bad_config_is_refused_with_its_cause(tmp_path, text, message):
         ("export A=1; export B='2';export C=3;export D=4;", {"A": "1", "B": "2", "C": "3", "D": "4"}),
         ('A="1";', {"A": "1"}),
         ("export ARCHS=8.0;9.0", {"ARCHS": "8.0;9.0"}),
+        ("export DB=Server=x; Port=1", {"DB": "Server=x; Port=1"}),
         ("DB=Server=x; Port=1;", {"DB": "Server=x; Port=1;"}),
     ],
 )

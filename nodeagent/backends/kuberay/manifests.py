@@ -172,8 +172,8 @@ class Manifests:
         return {
             "groupName": group.group_name,
             "replicas": group.replicas,
-            "minReplicas": group.bounds[0],
-            "maxReplicas": group.bounds[1],
+            "minReplicas": group._bounds[0],
+            "maxReplicas": group._bounds[1],
             "rayStartParams": _start_params(params),
             "template": template,
         }

@@ -36,7 +36,7 @@ class KubeRayWorkerGroup:
         rules.require_types(self)
         rules.require_dns_label("group_name", self.group_name)
         require(self.group_name != "headgroup", "group_name cannot be headgroup: that is KubeRay's name for the head")
-        low, high = self.bounds
+        low, high = self._bounds
         message = f"{self.group_name} needs 0 <= min_replicas <= replicas <= max_replicas"
         require(0 <= low <= self.replicas <= high < 2**31, f"{message}, and has {low}, {self.replicas} and {high}")
         require((self.gpus_per_worker or 0) >= 0, "gpus_per_worker cannot be negative")
@@ -49,7 +49,7 @@ class KubeRayWorkerGroup:
         rules.require_json("a worker group's volumes", [self.volumes, self.volume_mounts])
 
     @property
-    def bounds(self) -> tuple[int, int]:
+    def _bounds(self) -> tuple[int, int]:
         low, high = (self.replicas if bound is None else bound for bound in (self.min_replicas, self.max_replicas))
         return low, high
 

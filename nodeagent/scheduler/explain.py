@@ -107,7 +107,7 @@ class Explainer:
             if code == "fits" or scheduler.over_quota(request):
                 return Reason("quota", f"{needs}; {used}, and the rest is kept for their earlier jobs")
         if kept:
-            awaited = listed(sorted(kept.awaited & floor.holdings.keys()))
+            awaited = listed(sorted(job for job in kept.awaited if job in floor.holdings or job in floor.claims))
             text += f"; {listed(list(kept.needs))} reserved for it" + (f", behind {awaited}" if awaited else "")
         elif code == "fits" or (code == "no_gpus" and position > 1):
             code = "behind"

@@ -32,10 +32,11 @@ class Reservation:
 
 
 class Outlook(NamedTuple):
-    """What one job may count on. It never includes another job's claim."""
+    """What one job may count on."""
 
     reserved_too: bool = False
     outranking: float = -math.inf  # Preemptible jobs of a lower priority than this count as gone.
+    preempted_too: bool = False  # What other jobs have claimed by preempting. Only for plans: those start first.
 
 
 class Floor:
@@ -170,7 +171,7 @@ class Floor:
             if not (self.yields_to(holding, outlook.outranking) or holding.request.id in gone):
                 free = free.minus(holding.parts[node])
                 staying.append(holding)
-        fences = list(self._claims_on[node].values())
+        fences = [claim for claim in self._claims_on[node].values() if not (claim.preempts and outlook.preempted_too)]
         if self.reservation and not outlook.reserved_too and node in self.reservation.needs:
             fences.append(self.reservation)
         for fence in fences:

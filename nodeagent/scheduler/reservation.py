@@ -21,8 +21,18 @@ def plan(floor: Floor, request: Request) -> Reservation | None:
     return better or _plan(floor, request)
 
 
+def plan_behind_claims(floor: Floor, request: Request) -> Reservation | None:
+    """For a job that needs what others have preempted for. Without it, later jobs would take the rest meanwhile."""
+    claims = [claim for claim in floor.claims.values() if claim.preempts]
+    if planned := _plan(floor, request, preempted_too=True) if claims else None:
+        planned.awaited.update(claim.request.id for claim in claims if claim.needs.keys() & planned.needs.keys())
+    return planned
+
+
 def due(floor: Floor, reservation: Reservation) -> float | None:
     """When the jobs in its way that cannot be preempted have reached their limits, if they all have one."""
+    if not reservation.awaited.isdisjoint(floor.claims):
+        return None
     firm = (each for each in _awaited(floor, reservation) if not may_preempt(floor, reservation.request, each))
     latest = max([reservation.window, *(each.until for each in firm)])
     return latest if math.isfinite(latest) else None
@@ -63,10 +73,12 @@ def _awaited(floor: Floor, reservation: Reservation) -> list[Holding]:
     return [floor.holdings[job_id] for job_id in sorted(reservation.awaited) if job_id in floor.holdings]
 
 
-def _plan(floor: Floor, request: Request, last: Reservation | None = None) -> Reservation | None:
+def _plan(
+    floor: Floor, request: Request, last: Reservation | None = None, preempted_too: bool = False
+) -> Reservation | None:
     demand = request.demand
     outranking = request.priority if floor.has_preemptible_below(request.priority) else -math.inf
-    clearing = Clearing(floor, demand, Outlook(True, outranking))
+    clearing = Clearing(floor, demand, Outlook(True, outranking, preempted_too))
     if last:
         in_time = takewhile(lambda holding: holding.until <= last.window, floor.by_end())
         departures = chain(in_time, sorted(_awaited(floor, last), key=lambda holding: holding.until))

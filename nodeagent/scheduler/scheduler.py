@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from nodeagent.scheduler import reservation
-from nodeagent.scheduler.floor import Reservation
+from nodeagent.scheduler.floor import Outlook, Reservation
 from nodeagent.scheduler.hosts import by_node
 from nodeagent.scheduler.placement import fits, place
 from nodeagent.scheduler.preemption import could_preempt
@@ -142,7 +142,7 @@ class Scheduler(State):
             return None
         if move := self.move_for(request, True, now):
             return move
-        if planned := reservation.plan(floor, request):
+        if planned := reservation.plan(floor, request) or reservation.plan_behind_claims(floor, request):
             floor.reserve(planned)
             self._planned = request, floor.version
         else:
@@ -158,8 +158,8 @@ class Scheduler(State):
                 (free := floor.idle.free(node)) and need.gpus <= free.gpus for node, need in claim.needs.items()
             )
             floor.give_up(request.id)
-            room = floor.view(UNRESERVED)
-            if bundles := place(request.demand, room, self._taste(request)) or reservation.as_planned(claim, room):
+            afresh = place(request.demand, floor.view(UNRESERVED), self._taste(request))
+            if bundles := afresh or reservation.as_planned(claim, floor.view(Outlook(reserved_too=claim.preempts))):
                 yield from self._carry_out(Start(request.id, bundles), now)
             elif sound and all(map(floor.in_touch, victims)) and self._still_holds(claim, victims):
                 floor.claim(claim)

@@ -104,7 +104,7 @@ class Audited(Cluster):
                 promise = None
             else:
                 self._check_promise(promise)
-        if (kept := self.floor.reservation) is None:
+        if (kept := self.floor.reservation) is None or kept.awaited & self.floor.claims.keys():
             self._promise = None
             return
         job = kept.request.id

@@ -116,6 +116,21 @@ def test_victim_runs_again_if_the_urgent_job_is_cancelled():
     assert cluster.started == ["a0", "a0"]
 
 
+def test_small_jobs_do_not_take_the_reserved_gpus_during_a_victims_grace():
+    cluster = Cluster(host("a"), host("b"))
+    cluster.submit("victim", gpus=8, preemptible=True, grace=30)
+    cluster.submit("other", gpus=4, time_limit=60)
+    cluster.submit("big", nodes=2)
+    cluster.submit("small")
+    cluster.submit("urgent", gpus=8, priority=1, time_limit=100)
+    assert (cluster.queued, cluster.why("big").latest_start) == ({"big", "small", "urgent"}, None)
+    cluster.advance(30)
+    assert (cluster.started[-1], cluster.why("big").latest_start) == ("urgent", cluster.now + 100)
+    cluster.cancel("victim")
+    cluster.advance(100)
+    assert cluster.started[2:] == ["urgent", "big"]
+
+
 def fewest_victims(cluster, bundles, gpus, spread):
     def is_enough(victims):
         held = [bundle for job, run in cluster.running.items() if job not in victims for bundle in run.bundles]

@@ -52,6 +52,18 @@ def latest_start(floor: Floor, reservation: Reservation, now: float) -> float | 
     return max([room_at, *(gone_by(each) for each in awaited if may_preempt(floor, reservation.request, each))])
 
 
+def comes_sooner(floor: Floor, claim: Reservation, now: float) -> bool:
+    """Whether the job has the reservation, and is sure to start there before these victims must have stopped."""
+    if (kept := floor.reservation) is None or kept.request.id != claim.request.id:
+        return False
+    stopped = max((min(each.until, now + each.request.grace) for each in _awaited(floor, claim)), default=now)
+    if not now < (latest_start(floor, kept, now) or math.inf) < stopped:
+        return False
+    clearing = Clearing(floor, kept.request.demand, Outlook(reserved_too=True))
+    clearing.end_all(filter(floor.in_touch, _awaited(floor, kept)))
+    return as_planned(kept, clearing.view) is not None
+
+
 def as_planned(reservation: Reservation, view: View) -> Bundles | None:
     """Its own bundles, if they are all free. Several groups that are placed afresh may not find that arrangement."""
     for node, need in reservation.needs.items():

@@ -141,7 +141,7 @@ class Scheduler(State):
             floor.give_up(request.id)
             return None
         if move := self.move_for(request, True, now):
-            return move
+            return None if isinstance(move, Reservation) and reservation.comes_sooner(floor, move, now) else move
         if planned := reservation.plan(floor, request) or reservation.plan_behind_claims(floor, request):
             floor.reserve(planned)
             self._planned = request, floor.version

@@ -131,6 +131,17 @@ def test_small_jobs_do_not_take_the_reserved_gpus_during_a_victims_grace():
     assert cluster.started[2:] == ["urgent", "big"]
 
 
+def test_job_preempts_nobody_whose_grace_would_outlast_its_latest_start():
+    cluster = Cluster(host("a"), host("b"))
+    cluster.submit("ending", gpus=8, time_limit=60)
+    cluster.submit("slow", gpus=8, preemptible=True, grace=600)
+    cluster.submit("next", gpus=8)
+    cluster.submit("last", gpus=8)
+    cluster.set_priority("next", 1)
+    cluster.advance(60)
+    assert (cluster.preempted, cluster.started[-1]) == ([], "next")
+
+
 def fewest_victims(cluster, bundles, gpus, spread):
     def is_enough(victims):
         held = [bundle for job, run in cluster.running.items() if job not in victims for bundle in run.bundles]

@@ -47,6 +47,7 @@ def draft_groups(
         implied = {"shell": True} if isinstance(group.command, str) else {}
         of_host = {name: value for name, value in own.get(group.colocate or "", {}).items() if name in PLACEMENT}
         try:
+            _require_hosts_filters(group, of_host)
             drafted.append(_draft_group(group, cwd, [*defaults, implied, file.options, of_host], flags))
         except RefusedError as error:
             if group.origin is None:
@@ -57,6 +58,14 @@ def draft_groups(
     root = min((found.root for _, found in drafted), key=lambda each: len(each.parts))  # Each is above `cwd`.
     moved = [_under(root, found) for _, found in drafted]
     return [replace(spec, venv=found.spec) for (spec, _), found in zip(drafted, moved, strict=True)], moved
+
+
+def _require_hosts_filters(group: WrittenGroup, of_host: Layer) -> None:
+    """A colocated group goes where its host does, so a filter of its own would be ignored."""
+    filters = (PLACEMENT - SHAPE) & group.options.keys() if group.colocate else ()
+    if own := sorted(name.replace("_", "-") for name in filters if group.options[name] != of_host.get(name)):
+        message = f"{own[0]} has no effect, since it runs wherever {group.colocate} does"
+        raise RefusedError(message, hint=f"{own[0]} in the group {group.colocate}")
 
 
 def _draft_group(group: WrittenGroup, cwd: Path, below: Sequence[Layer], flags: Layer) -> tuple[GroupSpec, Discovery]:

@@ -54,6 +54,12 @@ def test_mistake_in_the_file_is_a_refusal(fleet):
     assert refused.stderr == "error: job.yaml:2: nodez is not a setting of a job file\n  try: nodes\n"
 
 
+def test_filter_that_a_colocated_group_could_not_heed_is_refused(shell):
+    shell.write({"job.yaml": "command: [a]\ngroups:\n  train: {}\n  serve: {colocate: train, gpu-memory: 80G}\n"})
+    refusal = shell("run", "--dry-run", "-f", "job.yaml", code=2).stderr
+    assert "job.yaml:4: in the group serve, gpu-memory has no effect" in refusal
+
+
 def test_logs_of_groups_on_one_node_resume_each_at_its_own_place(shell):
     line = "echo $WORD; until [ -e go ]; do sleep 0.02; done; echo end"
     shell.write(

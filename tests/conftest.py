@@ -12,7 +12,14 @@ pytest_plugins = ["tests.support.nvml", "tests.support.shell", "tests.support.se
 ORDER = [
     *("backends/test_contract_", "test_examples.py", "workers/test_init.py", "hosts/test_systemd.py"),
     "workers/",  # Mostly to one worker, while the others are busy with those above: these share a Ray cluster.
-    *("backends/", "test_docker.py", "faults/test_chaos.py", "faults/test_partitions.py"),
+    *(
+        "backends/",
+        "web/test_page.py",
+        "manual/",
+        "test_docker.py",
+        "faults/test_chaos.py",
+        "faults/test_partitions.py",
+    ),
     *("ray_clusters/", "workers/test_example.py", "workers/test_jobs.py", "ray_jobs/"),
     "",  # All the rest.
     *("backends/test_work.py", "backends/test_forwarding.py", "venvs/", "gpus/", "inputs/"),

@@ -147,7 +147,7 @@ class FleetExecutor(Executor):
 
 def _connect(client: Client, job: RayStatus, port: int) -> socket.socket:
     try:
-        return client.connect(job.id, port)
+        return client.open_socket(job.id, port)
     except NodeagentError as error:
         raise UnavailableError(f"port {port} of the head of {job.name} cannot be reached: {error}") from None
 

@@ -57,7 +57,7 @@ def forward(job: str, port: int, group: str | None, rank: int | None, local_port
     found = _once_prepared(client, job)
     choices = [port, 0]
     try:
-        client.connect(found, port, group=group, rank=rank).close()
+        client.open_socket(found, port, group=group, rank=rank).close()
     except NotFoundError as error:  # Its server may still be starting.
         say(f"warning: {error.message}")
         choices = [0]  # It may be on this very machine, and about to need the port.

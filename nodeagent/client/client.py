@@ -220,7 +220,7 @@ class Client:
         stdout, stderr = (b"".join(o.data for o in outputs if o.is_stderr == wanted) for wanted in (False, True))
         return CompletedProcess(words, outputs[-1].exit_code, stdout, stderr)
 
-    def connect(
+    def open_socket(
         self, job: str | JobStatus, port: int, *, group: str | None = None, rank: int | None = None
     ) -> socket.socket:
         """A connection to a port that a running job listens on, on that worker's node. It outlives this client."""
@@ -232,11 +232,11 @@ class Client:
     def forward(
         self, job: str | JobStatus, port: int, *, local_port: int = 0, group: str | None = None, rank: int | None = None
     ) -> PortForward:
-        """Leads `local_port` of 127.0.0.1, or a free one, to where `connect` goes, until the result is closed."""
+        """Leads `local_port` of 127.0.0.1, or a free one, to where `open_socket` goes, until the result is closed."""
         from nodeagent.client.forwarding import PortForward
 
         found, port = self.status(job), _port(port, least=1)
-        return PortForward(_port(local_port, least=0), lambda: self.connect(found, port, group=group, rank=rank))
+        return PortForward(_port(local_port, least=0), lambda: self.open_socket(found, port, group=group, rank=rank))
 
     def stacks(self, job: str | JobStatus) -> list[StackGroup]:
         """What each Python of a running job is doing. Those that are alike are grouped, and the odd one comes first."""

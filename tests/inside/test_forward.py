@@ -69,10 +69,10 @@ def test_only_ports_of_the_jobs_own_processes_on_that_node_are_reached(fleet):
     job, ports = serving(fleet, "127.0.0.1", "--nodes", 2, "--gpus-per-node", 1)
     _, another_jobs = serving(fleet, "127.0.0.1")
     with socket.create_server(("127.0.0.1", 0)) as bystander, fleet.client() as client:
-        assert exchange(client.connect(job, ports[1], rank=1), b"ab") == b"ba"
+        assert exchange(client.open_socket(job, ports[1], rank=1), b"ab") == b"ba"
         for port in (bystander.getsockname()[1], another_jobs[0], ports[1]):
             with pytest.raises(NotFoundError, match=f"listens on port {port}; they listen on {ports[0]}$"):
-                client.connect(job, port)
+                client.open_socket(job, port)
         bystander.setblocking(False)
         with pytest.raises(BlockingIOError):
             bystander.accept()

@@ -133,5 +133,5 @@ def test_ray_job_shows_its_odd_actor_and_lets_a_command_into_any_bundle(fleet, m
         asked = ["printenv", "CUDA_VISIBLE_DEVICES"]
         drivers, *bundles = (client.exec(job, asked, rank=rank).stdout.strip() for rank in (None, 0, 1, 2))
         assert drivers == b",".join(bundles)
-        with client.connect(job, 6379) as head:
+        with client.open_socket(job, 6379) as head:
             assert head.recv(9)[3] == 4  # gRPC opens with HTTP/2's SETTINGS.

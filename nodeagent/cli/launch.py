@@ -79,7 +79,10 @@ def submit(command: Sequence[str], file: Path | None, dry_run: bool, **flags: An
 
     if dry_run:
         return _rehearse(connect() if fleet_is_up() else None, command, file, given(flags))
-    click.echo(connect().submit(command, file=file, **given(flags)).id)
+    job = connect().submit(command, file=file, **given(flags))
+    click.echo(job.id)
+    if job.state.ended:
+        say(f"warning: job {job.id} will not run: {job.reason}")
     return 0
 
 

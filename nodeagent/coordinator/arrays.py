@@ -37,13 +37,13 @@ class JobArray:
     def status(self, of_sample: JobStatus) -> JobStatus:
         state, counts = self.state, Counter(each.state for each in self.members)
         reason = f"{counted(len(self.members), 'job')}: " + ", ".join(f"{counts[s]} {s}" for s in JobState if counts[s])
-        waits = state is JobState.QUEUED
+        explained = state is JobState.QUEUED or (state.ended and of_sample.reason_code == "dependency_failed")
         return replace(
             of_sample,
             id=self.id,
             state=state,
-            reason=f"{reason}; {of_sample.reason}" if waits else reason,
-            reason_code=of_sample.reason_code if waits else state.value,
+            reason=f"{reason}; {of_sample.reason}" if explained else reason,
+            reason_code=of_sample.reason_code if explained else state.value,
             started_at=min((each.started_at for each in self.members if each.started_at), default=None),
             ended_at=max(each.ended_at or 0 for each in self.members) if state.ended else None,
             exit_code=next((each.exit_code for each in self.members if each.exit_code), 0) if state.ended else None,

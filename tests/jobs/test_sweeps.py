@@ -65,6 +65,15 @@ def test_after_needs_success_and_after_any_only_an_end(fleet, tmp_path, code, fa
         assert client.status(third).started_at >= client.status(first).ended_at
 
 
+@pytest.mark.parametrize("flags", [(), ("--array", 2)], ids=["a job", "an array"])
+def test_submit_says_that_what_was_to_come_first_has_already_failed(fleet, flags):
+    with fleet.client() as client:
+        first = client.wait(client.submit(["false"], cwd=fleet.cwd)).id
+    assert (
+        f"since job {first}, which it was to follow, failed" in fleet("submit", "--after", first, *flags, "true").stderr
+    )
+
+
 def test_filters_choose_the_node_or_refuse_the_job(fleet):
     assert fleet("run", "--exclude-node", "other,*-0", "--shell", "echo $NODEAGENT_NODE").stdout == "sim-1\n"
     model = fleet.json("gpus")[0]["model"]

@@ -23,6 +23,7 @@ class Connection:
         self._locate, self._progress = locate, progress
         self.target = locate()
         self._channel = self.target.channel()
+        self._said_away = False  # An array's output is many calls, and one of them says it for all.
 
     def close(self) -> None:
         self._channel.close()
@@ -79,7 +80,7 @@ class Connection:
         while True:
             try:
                 for response in start():
-                    away_since, begun = None, True
+                    away_since, begun, self._said_away = None, True, False
                     yield response
                 return
             except grpc.RpcError as error:
@@ -92,9 +93,11 @@ class Connection:
                 if error.code() not in _AWAY:
                     raise self.explain(error) from None
             if away_since is None:
-                away_since = time.monotonic()
-                self._progress("waiting for the coordinator; jobs run on without it")
+                away_since, said, self._said_away = time.monotonic(), self._said_away, True
+                if not said:
+                    self._progress("waiting for the coordinator; jobs run on without it")
             if (begun and not resumable) or (patience is not None and time.monotonic() - away_since > patience):
+                self._said_away = False
                 hint = "there: systemctl status nodeagent-coordinator" if self.target.ca else "nodeagent local up"
                 raise UnavailableError(f"the coordinator at {self.target.address} cannot be reached", hint)
             time.sleep(_PAUSE)

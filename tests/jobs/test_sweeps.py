@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from tests.ray_jobs.test_intake import intake  # noqa: F401
-from tests.support.shell import finish, wait_for
+from tests.support.shell import finish, kill, wait_for
 from tests.support.waiting import until
 
 INDEX = "$NODEAGENT_ARRAY_INDEX"
@@ -43,6 +43,21 @@ def test_array_runs_a_few_at_a_time_and_lists_as_one_or_singly(fleet, tmp_path):
     (tmp_path / "go").touch()
     fleet("wait", array, code=143)
     assert column(fleet("jobs", "--array", array).stdout, "STATE") == ["succeeded"] * 3 + ["cancelled"]
+
+
+def test_array_and_its_follower_carry_on_across_a_restart_that_is_mentioned_once(shell, tmp_path):
+    daemons = shell.up("--simulate", "1x1")
+    run = shell.start(
+        "run", "--array", 4, "--name", "sweep", "python", "-c", f"print('up')\n{wait_for(tmp_path / 'go')}"
+    )
+    assert run.stdout.readline().endswith("_0 rank 0] up\n")
+    follower = shell.submit("--after", "sweep", "true")
+    kill(daemons["coordinator"])
+    (tmp_path / "go").touch()
+    shell.up()
+    done = finish(run)
+    assert (done.stdout.count("up\n"), done.stderr.count("waiting for the coordinator")) == (3, 1)
+    shell("wait", follower)
 
 
 def test_ctrl_c_cancels_a_whole_array(fleet):

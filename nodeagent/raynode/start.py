@@ -76,7 +76,11 @@ def load(arguments: Sequence[str]) -> Any:
     if "--quick" in arguments:
         import runpy
 
-        return runpy.run_path(str(Path(__file__).with_name("quick.py")))["load"](arguments)
+        arguments = [argument for argument in arguments if argument != "--quick"]
+        try:
+            return runpy.run_path(str(Path(__file__).with_name("quick.py")))["load"](arguments)
+        except (ImportError, AttributeError, TypeError) as error:  # Such as a checkout of Ray on PYTHONPATH.
+            print(f"this Ray is not the release that it claims to be, so it gets plain `ray start`: {error}")
     from ray.scripts.scripts import main as ray_main
 
     sys.argv = ["ray", "start", *arguments]

@@ -12,7 +12,7 @@ from nodeagent.client.selection import Selection
 from nodeagent.model.options import as_flag, read_layer
 from nodeagent.model.spec import GroupSpec, JobSpec
 from nodeagent.model.status import Forecast
-from nodeagent.model.units import counted, format_size
+from nodeagent.model.units import counted, format_duration, format_size
 from nodeagent.scheduler.words import describe
 from nodeagent.wire.convert import from_wire
 
@@ -46,7 +46,7 @@ def rehearse(
         yield from _lines({"group": group.name + role, **_group(group, spec.ray), "variables": ", ".join(group.env)})
     if forecast.reason:
         yield ""
-        yield from _lines({"forecast": forecast.reason})
+        yield from _lines({"forecast": "for its first job, " * bool(spec.array) + forecast.reason})
         for node in forecast.nodes[:_MOST_NODES]:
             yield printable(f"  {node.name}: {'GPUs ' + ','.join(map(str, node.gpus)) if node.gpus else 'no GPU'}")
         if len(forecast.nodes) > _MOST_NODES:
@@ -67,6 +67,7 @@ def _turn(spec: JobSpec) -> dict[str, str]:
     array = counted(spec.array.size, "job") if spec.array else ""
     return {
         "array": array + (f", {spec.array.max_running} at a time" if spec.array and spec.array.max_running else ""),
+        "time limit": format_duration(spec.time_limit) if spec.time_limit else "",
         "priority": f"{spec.priority}, preemptible" if spec.preemptible else str(spec.priority or ""),
         "after": ", ".join([*spec.after, *(f"{name} (however it ends)" for name in spec.after_any)]),
     }

@@ -97,6 +97,12 @@ def test_filters_choose_the_node_or_refuse_the_job(fleet):
         assert value.removesuffix("G") in fleet("submit", flag, value, "true", code=2).stderr
 
 
+def test_dry_run_shows_how_a_time_was_read_and_forecasts_only_an_arrays_first_job(fleet):
+    rehearsed = fleet("submit", "--dry-run", "--array", 20, "--time", 30, "true").stdout
+    assert "\ntime limit 30s\n" in rehearsed
+    assert "for its first job, it would start at once" in rehearsed
+
+
 def test_waiting_jobs_show_their_turn_and_update_changes_it(fleet):
     busy = fleet.running(*WHOLE_FLEET, "--time", "1h", "sleep", 600)
     low, high = (

@@ -418,9 +418,11 @@ def _states(typed: Sequence[str] | str) -> list[job_pb2.JobState.ValueType]:
 def read_states(typed: Sequence[str] | str) -> Sequence[str]:
     from nodeagent.model.status import JobState
 
+    elsewhere = {"pending": "queued", "waiting": "queued", "completed": "succeeded"}  # Spelling would mislead.
     words = ",".join([typed] if isinstance(typed, str) else typed).lower().replace(",", " ").split()
     if wrong := [word for word in words if word not in list(JobState)]:
-        raise RefusedError(f"{wrong[0]!r:.80} is not a state of a job", hint=closest(wrong[0], map(str, JobState)))
+        meant = elsewhere.get(wrong[0]) or closest(wrong[0], map(str, JobState))
+        raise RefusedError(f"{wrong[0]!r:.80} is not a state of a job", hint=meant)
     return words
 
 

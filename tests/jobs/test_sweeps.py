@@ -114,6 +114,7 @@ def test_waiting_jobs_show_their_turn_and_update_changes_it(fleet):
     assert re.search(r"priority +5\nposition +1\nstarts by +\d{4}-", fleet("status", low).stdout)
     assert fleet.json("jobs", "--user", "nobody-at-all") == []
     assert "try: queued" in fleet("jobs", "--state", "queud", code=2).stderr
+    assert "try: queued" in fleet("jobs", "--state", "PENDING", code=2).stderr
 
     rehearsed = fleet("submit", "--dry-run", "true").stdout
     assert "\nforecast " in rehearsed

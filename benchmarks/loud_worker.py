@@ -35,8 +35,9 @@ def run(bench: Bench) -> Iterator[Row]:
         return float(report.read_text())
 
     with secure_fleet(bench.folder, nodes=1) as fleet:
-        writing, trial = seconds(0), 4000
-        work = int(trial * (SECONDS - writing) / (seconds(trial) - writing))
+        work = 4000
+        for _ in range(3):
+            work = int(work * SECONDS / seconds(work))
         sides = {
             "nodeagent run": lambda: seconds(work, "nodeagent", "run", "--lease=3s", "--"),
             "a file": lambda: seconds(work),

@@ -11,11 +11,12 @@ from pathlib import Path
 
 from nodeagent.agent.supervisor import terminal
 from nodeagent.agent.supervisor.log_files import CappedFile, stored_logs
-from nodeagent.agent.supervisor.reactor import Reactor
+from nodeagent.agent.supervisor.reactor import Reactor, now
 from nodeagent.model.attempt import LogEnd
 from nodeagent.model.spec import Terminal
 
 _PIPE_BYTES = 1 << 20
+_BATCH_SECONDS = 0.005
 _TERMINAL_READS = 64  # A terminal gives 4 KiB at a time.
 _TAIL_BYTES = 256 * 1024  # More than any secret, so that none is cut in two and missed by the redaction.
 _END_BYTES = 4096
@@ -32,18 +33,40 @@ class Log:
         self._reader, self.writer = terminal.open_pair(screen) if screen else os.pipe()
         self.keyboard = self._reader if screen else None
         os.set_blocking(self._reader, False)
-        reactor.watch(self._reader, self.drain)
-        self._grown = False
+        self._reactor, self._roomy = reactor, False
+        self._second, self._bytes_this_second = 0, 0
+        self._listen()
 
-    def drain(self) -> None:
+    def drain(self) -> int:
+        """Says how many bytes there were."""
+        count = 0
         with suppress(BlockingIOError):
             for _ in range(1 if self.keyboard is None else _TERMINAL_READS):
-                data = os.read(self._reader, _PIPE_BYTES)
-                if len(data) >= 65536 and not self._grown:  # Only for busy logs: a user's pipe memory is limited.
-                    self._grown = True
-                    with suppress(OSError):
-                        fcntl.fcntl(self._reader, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
-                self.write(data)
+                self.write(data := os.read(self._reader, _PIPE_BYTES))
+                count += len(data)
+        return count
+
+    def _listen(self) -> None:
+        self._reactor.watch(self._reader, self._on_readable)
+
+    def _on_readable(self) -> None:
+        """A loud log is read in batches, or its writer would pay for waking us at every write."""
+        count = self.drain()
+        if not self._roomy:
+            self._make_room_if_loud(count)
+        elif count < _PIPE_BYTES // 2:
+            self._reactor.unwatch(self._reader)
+            self._reactor.call_at(now() + _BATCH_SECONDS, self._listen)
+
+    def _make_room_if_loud(self, count: int) -> None:
+        """Only then, since a user's pipe memory is limited."""
+        if self._second != (second := int(now())):
+            self._second, self._bytes_this_second = second, 0
+        self._bytes_this_second += count
+        if self._bytes_this_second >= _PIPE_BYTES and self.keyboard is None:
+            with suppress(OSError):
+                fcntl.fcntl(self._reader, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+                self._roomy = True
 
     def write(self, data: bytes) -> None:
         with suppress(OSError):  # A full disk costs log lines, not the run.

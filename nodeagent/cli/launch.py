@@ -81,7 +81,7 @@ def submit(command: Sequence[str], file: Path | None, dry_run: bool, **flags: An
         return _rehearse(connect() if fleet_is_up() else None, command, file, given(flags))
     job = connect().submit(command, file=file, **given(flags))
     click.echo(job.id)
-    if job.state.ended:
+    if job.reason_code == "dependency_failed":
         say(f"warning: job {job.id} will not run: {job.reason}")
     return 0
 

@@ -124,7 +124,8 @@ def cancel(names: Sequence[str], and_wait: bool) -> None:
     """Stop jobs: SIGTERM, their grace period, then SIGKILL."""
     client = connect()
     found = [client.status(name) for name in names]  # First, so that a mistyped name cancels nothing.
-    for job in found:
+    # The queue first, from its end, or one cancel would start a job that the next is for.
+    for job in sorted(found, key=lambda job: (job.state != "queued", -job.submitted_at)):
         say(f"job {job.id} has already ended" if job.state.ended else f"job {job.id} is {client.cancel(job).state}")
     if and_wait:
         _wait(client, found)

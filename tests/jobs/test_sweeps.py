@@ -89,6 +89,15 @@ def test_submit_says_that_what_was_to_come_first_has_already_failed(fleet, flags
     )
 
 
+def test_cancel_of_a_whole_chain_starts_none_of_it(fleet):
+    with fleet.client() as client:
+        busy = client.submit(["sleep", "600"], cwd=fleet.cwd)
+        first = client.submit(["true"], after=busy, cwd=fleet.cwd)
+        second = client.submit(["true"], after_any=first, cwd=fleet.cwd)
+        fleet("cancel", first.id, second.id)
+        assert (client.status(second).state, client.status(second).attempt) == ("cancelled", None)
+
+
 def test_filters_choose_the_node_or_refuse_the_job(fleet):
     assert fleet("run", "--exclude-node", "other,*-0", "--shell", "echo $NODEAGENT_NODE").stdout == "sim-1\n"
     model = fleet.json("gpus")[0]["model"]

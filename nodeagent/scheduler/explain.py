@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import chain
-from operator import itemgetter
 
 from nodeagent.model.status import Reason
 from nodeagent.model.units import counted, format_duration, listed
@@ -32,11 +31,10 @@ class Explainer:
     def __init__(self, scheduler: State, now: float) -> None:
         self._scheduler, self._floor, self._now = scheduler, scheduler.floor, now
         self._standing = cache(partial(scheduler.shares.standing, now=now))
-        self._rank = partial(scheduler.queue.position, standing=self._standing)
+        self._order = partial(scheduler.queue.order, standing=self._standing)
         first = [self._floor.reservation, *(claim for claim in self._floor.claims.values() if claim.preempts)]
-        self._front = sorted(((self._rank(each.request), each.request) for each in first if each), key=itemgetter(0))
-        self._places = {request.id: place for place, (_, request) in enumerate(self._front, start=1)}
-        self._reserved_rank = self._rank(self._floor.reservation.request) if self._floor.reservation else 0
+        self._front = sorted((each.request for each in first if each), key=self._order)
+        self._places = {request.id: place for place, request in enumerate(self._front, start=1)}
         self._obstacle = cache(partial(_obstacle, scheduler.floor))
 
     def waiting(self, request: Request) -> Waiting:
@@ -65,21 +63,23 @@ class Explainer:
     def in_order(self) -> Iterator[Request]:
         """The queue, by position."""
         rest = self._scheduler.queue.in_order(self._standing)
-        return chain(map(itemgetter(1), self._front), (each for each in rest if each.id not in self._places))
+        return chain(self._front, (each for each in rest if each.id not in self._places))
 
     def _position(self, request: Request) -> int:
         """Jobs that have the reservation, or have preempted, are first, even if others have since passed them."""
         if request.id in self._places:
             return self._places[request.id]
-        rank = self._rank(request)
-        passed = len(self._front) - bisect_left(self._front, rank, key=itemgetter(0))
-        return rank + passed - (rank <= self._reserved_rank and self._would_lead(request))
+        passed = len(self._front) - bisect_left(self._front, self._order(request), key=self._order)
+        takes_over = self._floor.reservation is not None and self._would_lead(request)
+        return self._scheduler.queue.position(request, self._standing) + passed - takes_over
 
     def _would_lead(self, request: Request) -> bool:
         """Whether, if submitted, it would take the reservation over."""
         kept, is_new = self._floor.reservation, request.id not in self._scheduler.queue.requests
-        ahead = is_new and self._rank(request) <= self._reserved_rank
-        return not kept or (ahead and self._scheduler.outranks(request, kept.request))
+        if kept is None:
+            return True
+        ahead = is_new and self._order(request) < self._order(kept.request)
+        return ahead and self._scheduler.outranks(request, kept.request)
 
     def _behind_own_job_at_quota(self, request: Request) -> bool:
         scheduler = self._scheduler

@@ -8,7 +8,7 @@ import heapq
 import math
 from bisect import bisect_left, insort
 from collections.abc import Callable, Hashable, Iterator
-from functools import cache
+from functools import cache, partial
 
 from nodeagent.scheduler.request import Request
 
@@ -54,10 +54,12 @@ class Queue:
         return ahead + 1
 
     def in_order(self, standing: Standing) -> Iterator[Request]:
-        def key(entry: _Entry) -> tuple[int, float, float, int]:
-            return -entry[3].priority, standing(entry[3].user), entry[0], entry[1]
+        lines = ((entry[3] for entry in line) for line in self._lines.values())
+        return heapq.merge(*lines, key=partial(self.order, standing=standing))
 
-        return (entry[3] for entry in heapq.merge(*self._lines.values(), key=key))
+    def order(self, request: Request, standing: Standing) -> tuple[int, float, float, int]:
+        """The least goes first."""
+        return -request.priority, standing(request.user), *self._key(request)
 
     def walk(self, standing: Standing) -> "Walk":
         return Walk(self, standing)

@@ -99,9 +99,12 @@ def _plan(
     if not clearing.end(filter(floor.in_touch, chain(floor.borrowers(request.id), departures))):
         return None
 
+    spared = _of_bystanders(floor, last) if last else set()
+
     def busy_ones(pool: Sequence[Gpu], count: int) -> Sequence[Gpu]:
-        """Those that are free now stay at work if they can."""
-        return sorted(sorted(pool, key=lambda gpu: gpu.uuid not in floor.busy)[:count], key=lambda gpu: gpu.index)
+        """Those that are free now stay at work if they can, but not at the price of one more victim."""
+        ranked = sorted(pool, key=lambda gpu: (gpu.uuid in spared, gpu.uuid not in floor.busy))
+        return sorted(ranked[:count], key=lambda gpu: gpu.index)
 
     if not (bundles := place(demand, clearing.view, Taste(request.avoid, choose=busy_ones))):
         return None
@@ -110,6 +113,12 @@ def _plan(
     ending = there.keys() & clearing.gone.keys() - victims
     window = max((there[job_id].until for job_id in ending if there[job_id].until < math.inf), default=-math.inf)
     return Reservation(request, bundles, ending | victims, window)
+
+
+def _of_bystanders(floor: Floor, kept: Reservation) -> set[str]:
+    """The GPUs on its nodes that it could have only by preempting, and has so far done without."""
+    able = ((node, each) for node in kept.needs for each in floor.on(node) if may_preempt(floor, kept.request, each))
+    return {uuid for node, each in able for uuid in each.parts[node].gpus - kept.needs[node].gpus}
 
 
 def _node_by_node(floor: Floor, request: Request, clearing: Clearing) -> Iterator[Holding]:

@@ -142,6 +142,16 @@ def test_job_preempts_nobody_whose_grace_would_outlast_its_latest_start():
     assert (cluster.preempted, cluster.started[-1]) == ([], "next")
 
 
+def test_reservation_does_not_move_to_the_gpus_of_a_preemptible_job_that_came_later():
+    cluster = Cluster(host("a"))
+    cluster.submit("first", gpus=4, time_limit=60)
+    cluster.submit("big", gpus=6, priority=1)
+    cluster.submit("beside", gpus=2, preemptible=True, grace=30)
+    cluster.submit("endless", gpus=2)
+    cluster.advance(60)
+    assert (cluster.preempted, "big" in cluster.running) == ([], True)
+
+
 def fewest_victims(cluster, bundles, gpus, spread):
     def is_enough(victims):
         held = [bundle for job, run in cluster.running.items() if job not in victims for bundle in run.bundles]

@@ -147,7 +147,7 @@ def _obstacle(floor: Floor, demand: Demand) -> tuple[str, str]:
         return "fits", text
     if floor.reservation and fits(demand, floor.view(ANYWHERE)):
         return "reserved", f"{text}, but reserved for job {floor.reservation.request.id}"
-    if floor.claims:
+    if floor.claims and floor.size(demand):
         return "no_gpus", f"{text}; some are set aside for {listed(sorted(floor.claims))}{trouble}"
     bare = Demand(tuple(replace(shape, millicpus=1, memory_bytes=1) for shape in demand.shapes), demand.hosts)
     if not floor.size(demand) or (sum(free) >= floor.size(demand) and fits(bare, floor.view(ANYWHERE))):

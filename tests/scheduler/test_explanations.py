@@ -81,6 +81,14 @@ def test_lack_of_cpus_is_not_blamed_on_gpus():
     says(cluster, "job", "no_cpus_or_memory")
 
 
+def test_job_without_gpus_is_not_told_that_it_waits_for_some():
+    cluster = busy(a=0)
+    cluster.submit("victim", gpus=8, preemptible=True, grace=30)
+    cluster.submit("urgent", priority=1)
+    cluster.submit("job", gpus=0, cpus=8)
+    says(cluster, "job", "no_cpus_or_memory")
+
+
 def test_job_that_preempts_is_told_whom_and_until_when():
     cluster = busy(a=0)
     cluster.submit("victim", gpus=8, preemptible=True, grace=30)

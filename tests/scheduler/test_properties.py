@@ -3,9 +3,6 @@
 import os
 import random
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
-
 from nodeagent.model.spec import Shape
 from nodeagent.scheduler.placement import fits
 from nodeagent.scheduler.request import Demand
@@ -95,7 +92,9 @@ class Story:
             self.cluster.change(node.name, out={} if node.out else {self.random.choice(node.gpus).uuid: "quarantined"})
 
 
-@settings(max_examples=EXAMPLES)
-@given(st.integers(0, 1 << 32), st.sets(st.sampled_from(FEATURES)), st.integers(1, 60))
-def test_promises_hold_whatever_happens(seed, features, length):
-    Story(random.Random(seed), features).tell(length)
+def test_promises_hold_whatever_happens():
+    for seed in range(EXAMPLES):
+        source = random.Random(seed)
+        share = source.random()
+        print("seed", seed)
+        Story(source, {each for each in FEATURES if source.random() < share}).tell(source.randint(1, 60))

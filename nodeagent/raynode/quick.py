@@ -105,9 +105,6 @@ def load(arguments: Sequence[str]) -> Callable[[], None]:
         utils.get_dashboard_dependency_error()  # While the head is not up anyway.
 
     def start() -> None:
-        if not is_head:
-            gcs = ray._raylet.GcsClient(address=parameters.gcs_address)
-            _await(lambda: gcs.get_all_node_info(timeout=_PATIENCE))
         node = (_Head if is_head else _Node)(parameters, head=is_head, shutdown_at_exit=False, spawn_reaper=False)
         utils.write_ray_address(node.gcs_address, node.get_temp_dir_path())
         os._exit(0)  # Taking the interpreter apart would only keep the job waiting.

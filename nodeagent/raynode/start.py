@@ -17,6 +17,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,17 @@ def wait_for_head(address: str, patience: float) -> None:
             if time.monotonic() > deadline:
                 sys.exit(f"the Ray head at {address} did not answer within {patience:.0f} s: {error}")
             time.sleep(0.05)
+
+
+def wait_for_heads_raylet(address: str, patience: float) -> None:
+    """Ray gives it 40 s, and a head starts its raylet only after its dashboard, which can take longer."""
+    deadline = time.monotonic() + patience
+    with suppress(Exception):  # These are Ray's internals. Without them, its own wait will have to do.
+        import ray
+
+        gcs = ray._raylet.GcsClient(address=address)
+        while not gcs.get_all_node_info(timeout=10) and time.monotonic() < deadline:
+            time.sleep(0.02)
 
 
 def require_heads_versions(address: str) -> None:
@@ -94,6 +106,7 @@ def main(scratch: str, shared: str, patience: str, *arguments: str) -> None:
         if argument.startswith("--address="):
             wait_for_head(address := argument.partition("=")[2], float(patience))
             require_heads_versions(address)
+            wait_for_heads_raylet(address, float(patience))
     if shared:
         take_turn(shared)
     start()

@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -31,6 +32,8 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config):
+    # A session that was started in the background ignores Ctrl-C, and so would every command that a test starts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if not seal.is_sealed() and not hasattr(config, "workerinput"):
         wheels.prepare()
         seal.enter(config)

@@ -91,7 +91,7 @@ async def run(config: CoordinatorConfig, state: StateDir, ready_fd: int | None, 
         state.publish(Endpoints(dialled_at(users), dialled_at(agents), url, metrics=url and f"{url}/metrics"))
         log.info("serving users on %s and agents on %s, with state in %s", users, agents, state.path)
         if url:
-            log.info("serving /web/, /metrics and Ray's Jobs API on %s", url)
+            log.info("serving /metrics, /web/ and Ray's Jobs API on %s", url)
         lifetime.ready()
         await lifetime.wait()
 

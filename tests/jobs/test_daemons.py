@@ -162,7 +162,7 @@ def test_bash_completes_commands_flags_and_job_names(fleet):
     fleet.running("--name", "completable", "sleep", "inf")
     script = """
         eval "$(nodeagent completion bash)"
-        for line in "nodeagent sta" "nodeagent run --gpus-per-n" "nodeagent logs comple"; do
+        for line in "nodeagent stat" "nodeagent run --gpus-per-n" "nodeagent logs comple"; do
             COMP_WORDS=($line); COMP_CWORD=$((${#COMP_WORDS[@]} - 1)); COMPREPLY=()
             _nodeagent_completion nodeagent; echo "${COMPREPLY[@]}"
         done"""

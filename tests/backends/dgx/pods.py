@@ -59,7 +59,7 @@ class Pod:
         self.root = image.folder / "pods" / self.id
         (self.root / "tmp").mkdir(parents=True)
         # No mount over /tmp: uv could not link from its cache across that, and would copy and compile for minutes.
-        env = {**image.env, **env, "HOSTNAME": name, "TMPDIR": f"{self.root}/tmp", "RAY_TMPDIR": "/dev/shm"}
+        env = {**image.env, **env, "HOSTNAME": name, "TMPDIR": "/dev/shm/tmp", "RAY_TMPDIR": "/dev/shm"}
         for variable in spec.get("environmentVariables", []):
             if "podFieldRef" in variable:
                 env[variable["name"]] = {"status.podIP": address}[variable["podFieldRef"]["path"]]
@@ -67,6 +67,7 @@ class Pod:
                 env[variable["name"]] = expand(variable["value"], env)
         command = [expand(word, env) for word in shlex.split(f"{spec['command']} {spec.get('args', '')}")]
         steps = [["hostname", name], ["mount", "-t", "tmpfs", "shm", "/dev/shm"]]
+        steps.append(["ln", "-s", f"{self.root}/tmp", "/dev/shm/tmp"])  # Short enough for the sockets in it.
         for pvc in spec.get("storage", {}).get("pvc", []):
             steps.append(["mount", "--bind", str(image.claim(pvc["claimName"])), pvc["path"]])
         script = " && ".join([*map(shlex.join, steps), 'exec "$@"'])

@@ -1,4 +1,4 @@
-"""1,000 agents and 10,000 jobs, with a SIGKILL for the coordinator while the fleet is full.
+"""1,000 agents and 10,000 jobs, with a SIGKILL for the coordinator after the last submit.
 
 The agents are the crowd's: real certificates and control streams, and no workers. They and the 20 users, who submit
 one job after another, share the coordinator's cores.

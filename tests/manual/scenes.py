@@ -27,6 +27,7 @@ NOT_RUN = {
     ("install.md", "sudo systemctl disable"): "it needs an installed host, and destroys it",
     ("isolation.md", "mkdir /sys/fs/cgroup"): "tests/accounts/test_cgroups.py",
     ("metrics.md", "cd monitoring"): "tests/monitoring/test_prometheus.py",
+    ("performance.md", "python -m benchmarks"): "it takes half an hour, and needs an idle machine",
     ("ray.md", "nodeagent ray start dev"): "tests/ray_clusters/test_lasting_clusters.py",
     ("ray.md", "export RAY_AUTH_TOKEN"): "tests/ray_clusters/test_lasting_clusters.py",
     ("ray.md", "# In a clone of NeMo-RL"): "it needs NeMo-RL, verl and real GPUs",

@@ -122,6 +122,7 @@ def test_seed_replays_exactly_in_another_process():
 
 
 @pytest.mark.parametrize(("place", "change", "complaint"), BUGS.values(), ids=BUGS)
+@pytest.mark.slow
 def test_planted_bug_is_caught(monkeypatch, place, change, complaint):
     member = getattr(*place)
     function = inspect.unwrap(getattr(member, "fget", member))

@@ -69,6 +69,7 @@ def test_node_rejoins_unaided_after_a_pause_that_only_the_keepalives_notice(shel
     assert alive(job.workers[0].pid)
 
 
+@pytest.mark.slow
 def test_short_gap_changes_nothing_and_after_a_long_one_the_lease_keeps_attempt_and_retry_apart(shell, network):
     client, proxy = network
     job = shell.running("--lease", "5s", "--grace", "1s", "--retries", 1, "python", "-c", DIARIST)

@@ -58,6 +58,7 @@ def init(shell):
     return [shlex.split(line)[1:] for line in printed.splitlines()]
 
 
+@pytest.mark.slow
 def test_nodes_join_and_join_again_under_a_running_job(host, tmp_path):
     first, second, laptop = host("first"), host("second"), host("laptop")
     join, login = init(first)

@@ -31,6 +31,7 @@ def cpus_by_rank(shell, *flags):
     return [json.loads(chunk.data) for chunk in chunks]
 
 
+@pytest.mark.slow
 def test_worker_is_bound_near_its_own_gpu_unless_it_has_both_or_more_cpus_or_opts_out(host):
     shell = host([OTHER, 1000], [ONE])
     assert cpus_by_rank(shell, "--nodes", 1) == [[OTHER], [ONE]]

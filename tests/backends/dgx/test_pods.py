@@ -149,6 +149,13 @@ def test_cluster_forwards_large_streams_across_tokens_and_is_deleted(world, tena
     assert (tenant.workloads, [pod.exit_code for pod in pods]) == ({}, [143, 143])
 
 
+def test_cluster_ends_at_its_time_limit(world):
+    executor = world.inside(nodes=1)
+    executor.start(Work(Kind.CLUSTER, "c", time_limit=0.1))
+    *_, last = executor.watch(Kind.CLUSTER, "c", timeout=30)
+    assert (last.state, last.exit_code) == (JobState.FAILED, 124)
+
+
 def test_cluster_that_is_not_scheduled_times_out_with_the_reason(world, tenant):
     tenant.unschedulable = {"distributed"}
     with pytest.raises(TimeoutError, match=r"queued.*over its quota"):

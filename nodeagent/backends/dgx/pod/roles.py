@@ -115,10 +115,10 @@ class Head(Pod):
             self.ready.acquire()
         self.started.set()
         self.output.report(state="running")
-        if not self.plan["script"]:
-            return None
         if limit := self.plan["time_limit"]:
             threading.Timer(limit, self.endings.put, [Ending(124, f"it reached its time limit of {limit:g} s")]).start()
+        if not self.plan["script"]:
+            return None
         (script := self.scratch / "command.sh").write_bytes(self.plan["script"].encode(errors="surrogateescape"))
         code = self.shell.run_apart(words(["bash", str(script)]), self.output.pipe)
         return Ending(code, f"the command exited with code {code}")

@@ -91,6 +91,17 @@ def test_death_of_a_pod_or_of_ray_ends_the_others(world, tenant, rank, process, 
     assert (status.exit_code, exit_codes(tenant)[2], reason in status.reason) == (1, 1, True)
 
 
+def test_pod_that_starts_after_a_worker_has_failed_ends_with_that_code_too(world, tenant):
+    def hold_back_the_last(body):
+        wait = 'until [ -e "$NODEAGENT_RUN_DIR/failed" ]; do sleep 0.05; done; sleep 1'
+        body["spec"]["args"] = f"'case $HOSTNAME in *-worker-1) {wait};; esac; {body['spec']['args'][1:]}"
+
+    tenant.admit = hold_back_the_last
+    setup = '[ "$NODEAGENT_NODE_RANK" != 1 ] || { touch ../failed; exit 5; }'
+    RayJob("j", world.inside(nodes=3)).start("true", pre_ray_start_commands=[setup])
+    assert exit_codes(tenant) == [5] * 3
+
+
 def test_pods_that_never_become_ready_end_at_the_start_timeout(world, tenant):
     job = RayJob("j", world.inside(start_timeout=1))
     job.start("true", pre_ray_start_commands=["sleep inf"])

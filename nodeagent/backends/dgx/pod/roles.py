@@ -91,14 +91,14 @@ class Pod:
 
 class Head(Pod):
     def run(self, workers: int) -> int:
-        self.links: list[Link] = []
+        self.links: dict[int, Link] = {}
         self.ready = threading.Semaphore(0)
         self.output = Output(self.folder, self.scratch / "output")
         self.meanwhile(self.work, workers)
         ending = self.endings.get()
         self.shell.interrupt(self.plan["grace"])  # While Ray is still up, so that it can save a checkpoint.
         self.output.close(state="stopping", **ending._asdict())
-        for link in self.links:
+        for link in list(self.links.values()):
             link.send(ending[:2])
         return ending.exit_code
 
@@ -106,7 +106,8 @@ class Head(Pod):
         # All first: a pod that came after a failure would find nobody to tell it.
         self.output.report(state="preparing", reason=f"waiting for all {workers + 1} pods to start")
         for rank, link in gather(self.folder / "head.json", self.address, workers):
-            self.links.append(link)
+            self.links[rank] = link
+        for rank, link in self.links.items():
             self.meanwhile(self.listen, rank, link)
         self.output.report(state="preparing", reason="setting up the pods and starting Ray")
         if failure := self.start_ray(self.address, ["--head", "--port=6379", "--no-monitor"]):

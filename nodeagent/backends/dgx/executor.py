@@ -29,7 +29,7 @@ class DGXCloudExecutor(Settings, Executor):
     def plan(self, work: Work) -> list[dict[str, Any]]:
         if work.cluster:
             bodies.workload_name(Kind.CLUSTER, work.cluster)
-            return jobs_api.plan(work)
+            return jobs_api.plan(self._as_guest(work))
         masked = dict.fromkeys([bodies.TOKEN_VARIABLE, *work.secrets], MASK)
         body, tarballs = self._parts(work, _UNKNOWN_RUN, masked)
         turns = () if self.launched_from_cluster else chunks.rounds(self, tarballs, _UNKNOWN_RUN)
@@ -38,7 +38,7 @@ class DGXCloudExecutor(Settings, Executor):
 
     def start(self, work: Work) -> RayStatus:
         if work.cluster:
-            return self._runs.start_on(work.cluster, work)
+            return self._runs.start_on(work.cluster, self._as_guest(work))
         run, hidden = secrets.token_hex(6), {bodies.TOKEN_VARIABLE: secrets.token_hex(32), **work.secrets}
         self._runs.hide([*hidden.values(), *(value for value in self.env_vars.values() if len(value) >= 8)])
         body, tarballs = self._parts(work, run, hidden)
@@ -89,6 +89,10 @@ class DGXCloudExecutor(Settings, Executor):
             from nodeagent.backends.dgx.runs import Runs
 
         return Runs(self)
+
+    def _as_guest(self, work: Work) -> Work:
+        """With this executor's variables, which the cluster need not have been started with."""
+        return replace(work, env={**self.env_vars, **work.env})
 
     def _parts(self, work: Work, run: str, hidden: dict[str, str]) -> tuple[dict[str, Any], dict[str, bytes]]:
         """The workload, and the tarballs that it needs. Its folder is new, so no earlier run has left files there."""

@@ -60,6 +60,12 @@ def test_dry_run_masks_secrets():
     assert ("hunter" in text, '{"name": "KEY", "value": "***"}' in text) == (False, True)
 
 
+def test_job_on_an_existing_cluster_gets_the_executors_variables():
+    job = RayJob("j", executor(env_vars={"A": "1", "B": "1"}), cluster_name="c")
+    [request] = job.start("true", runtime_env_yaml="env_vars: {B: '2'}", dryrun=True)
+    assert request["body"]["runtime_env"]["env_vars"] == {"A": "1", "B": "2"}
+
+
 def test_name_too_long_for_a_pods_hostname_is_refused():
     with pytest.raises(RefusedError, match="45 characters, and DGX Cloud allows 44"):
         RayJob("j" * 45, executor()).start("true", dryrun=True)

@@ -67,9 +67,10 @@ class Runs:
         raise not_found(kind, name)
 
     def _gangs(self, *kinds: Kind) -> Iterator[Gang]:
+        """By name alone: the API does not say which words a workload's `type` may hold."""
         for workload in self._project.workloads():
             for kind in kinds:
-                if workload["name"].startswith(bodies.PREFIXES[kind]) and workload["type"].lower() == DISTRIBUTED:
+                if workload["name"].startswith(bodies.PREFIXES[kind]):
                     yield Gang(self._project, kind, workload)
 
     def _ended_namesake(self, work: Work) -> Gang | None:

@@ -11,7 +11,7 @@ from nodeagent import JobState, RayJob
 from nodeagent.backends.dgx import api
 from nodeagent.backends.work import Kind, Work
 from nodeagent.errors import DeniedError, RefusedError, UnavailableError, UnknownCallerError
-from tests.backends.dgx.tenant import CLIENT_SECRET, CLUSTER_ID, PROJECT, Fault, Refusal
+from tests.backends.dgx.tenant import CLIENT_SECRET, CLUSTER_ID, KINDS, PROJECT, Fault, Refusal
 
 CREATE, LIST, TOKEN = "POST /api/v1/workloads/distributed$", "GET /api/v1/workloads$", "POST /api/v2/token"
 
@@ -77,6 +77,12 @@ def test_project_and_workloads_are_found_on_later_pages(idle, tenant):
         RayJob(name, idle).start("true")
     assert [status.name for status in idle.list_all()] == list("abcde")
     assert RayJob("e", idle).status().id == tenant.named("na-job-e").id
+
+
+def test_workload_is_listed_whatever_the_tenant_calls_its_type(idle, monkeypatch):
+    monkeypatch.setitem(KINDS, "distributed", (KINDS["distributed"][0], "runai-job"))
+    RayJob("j", idle).start("true")
+    assert [status.name for status in idle.list_all()] == ["j"]
 
 
 def test_project_that_is_unknown_or_on_two_clusters_is_refused(world, tenant):

@@ -1,6 +1,7 @@
 """The arguments of a DGXCloudExecutor, and their checks."""
 
 import ipaddress
+import json
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,7 @@ from nodeagent.errors import RefusedError
 from nodeagent.model.tables import closest, cpu_count, reads, switch, text, whole_number
 
 _PVC_KEYS = ("claimName", "path", "existingPvc", "readOnly", "name", "ephemeral", "claimInfo", "dataSharing")
+_OWN_IN_SPEC = ("command", "args", "numWorkers", "distributedFramework")
 
 
 def origin(value: Any) -> str:
@@ -61,6 +63,30 @@ def _variables(value: Any) -> dict[str, str]:
     return {name: str(each) for name, each in value.items()}
 
 
+def _spec(value: Any) -> dict[str, Any]:
+    """Whatever has another shape than ours would replace it, and leave the pods unable to start."""
+    table = _table(value)
+    try:
+        spec = dict(json.loads(json.dumps(table, allow_nan=False)))
+    except (TypeError, ValueError, RecursionError):
+        raise ValueError("a table of text, numbers, lists and tables") from None
+    for key in spec.keys() & _OWN_IN_SPEC:
+        raise RefusedError(f"custom_spec cannot set {key}, which nodeagent sets")
+    for key in ("compute", "storage"):
+        if not isinstance(spec.get(key, {}), dict):
+            raise RefusedError(f"{key} in custom_spec must be a table")
+    if not isinstance(spec.get("storage", {}).get("pvc", []), list):
+        raise RefusedError("storage.pvc in custom_spec must be a list", "name the PVC in pvcs")
+    if not isinstance(entries := spec.get("environmentVariables", []), list) or not all(map(_is_variable, entries)):
+        needs = 'a list of {name = "NAME", value = "TEXT"}, or with a secret for the value'
+        raise RefusedError(f"environmentVariables in custom_spec must be {needs}", "env_vars, for plain text")
+    return spec
+
+
+def _is_variable(entry: Any) -> bool:
+    return isinstance(entry, dict) and isinstance(entry.get("name"), str) and isinstance(entry.get("value", ""), str)
+
+
 def _pvcs(value: Any) -> tuple[dict[str, Any], ...]:
     needs = 'a list of at least one {claimName = "NAME", path = "/PATH"}'
     if not (value and isinstance(value, list | tuple) and all(isinstance(pvc, Mapping) for pvc in value)):
@@ -86,7 +112,7 @@ class Settings:
     gpus_per_node: int = field(default=0, metadata=reads(whole_number(0, 1024)))
     cpus_per_node: float | None = field(default=None, metadata=reads(cpu_count))
     env_vars: Mapping[str, str] = field(default_factory=dict, repr=False, metadata=reads(_variables))
-    custom_spec: Mapping[str, Any] = field(default_factory=dict, repr=False, metadata=reads(_table))
+    custom_spec: Mapping[str, Any] = field(default_factory=dict, repr=False, metadata=reads(_spec))
     pvc_dir: str | None = field(default=None, metadata=reads(_path))
     master_pod: bool = field(default=True, metadata=reads(switch))
     launched_from_cluster: bool = field(default=False, metadata=reads(switch))

@@ -39,7 +39,7 @@ def test_jobs_and_clusters_fit_the_official_models_and_run_once_with_large_share
         assert all(pvc["existingPvc"] for pvc in spec["storage"]["pvc"])
 
 
-@pytest.mark.parametrize("custom_spec", [{"compute": {"largeShm": True}}, {"numWorkers": "2"}, {"restartPolicy": "No"}])
+@pytest.mark.parametrize("custom_spec", [{"compute": {"largeShm": True}}, {"nodePools": "a"}, {"restartPolicy": "No"}])
 def test_official_models_do_catch_a_wrong_body(custom_spec):
     with pytest.raises(Refusal):
         checked(RayJob("j", executor(custom_spec=custom_spec)).start("true", dryrun=True))
@@ -86,6 +86,12 @@ def test_base_url_may_have_the_apis_path(url):
         ({"gpus_per_node": 0.5}, "gpus_per_node must be a whole number"),
         ({"retry_time": float("nan")}, "retry_time must be a number of seconds"),
         ({"env_vars": {"A B": "hunter1"}}, "env_vars must be a table of variables"),
+        ({"custom_spec": {"nodePools": {"hunter1"}}}, "custom_spec must be a table of text, numbers"),
+        ({"custom_spec": {"numWorkers": 2}}, "custom_spec cannot set numWorkers"),
+        ({"custom_spec": {"compute": "large"}}, "compute in custom_spec must be a table"),
+        ({"custom_spec": {"storage": {"pvc": PVC}}}, "storage.pvc in custom_spec must be a list"),
+        ({"custom_spec": {"environmentVariables": {"A": "hunter1"}}}, "environmentVariables in custom_spec must be"),
+        ({"custom_spec": {"environmentVariables": [{"name": "A", "value": 1}]}}, "environmentVariables in custom_spec"),
         ({"pvcs": []}, "pvcs must be a list of at least one"),
         ({"pvcs": [{"claimname": "a", "path": "/a"}]}, "(?s)'claimname' is not a setting of a PVC.*claimName"),
         ({"pvcs": [PVC | {"path": "a"}]}, "an absolute path"),

@@ -19,6 +19,7 @@ from nodeagent.textfile import read_text
 
 _EXECUTORS = {"fleet": "FleetExecutor", "kuberay": "KubeRayExecutor", "dgx": "DGXCloudExecutor"}
 _SECRETS = {"dgx": ("client_secret",)}
+_FILES = ("kubeconfig", "ca_file")
 _WRITTEN_AS = {str: "text in quotes", int: "a whole number", float: "a number", bool: "true or false"}
 
 
@@ -47,8 +48,9 @@ class Target:
             if len(given) != 1:
                 raise RefusedError(f"{self.where(key)} must come from exactly one of {key}_env and {key}_file")
             table[key] = self._secret(*given.popitem()) if with_secrets else MASK
-        if isinstance(table.get("kubeconfig"), str):
-            table["kubeconfig"] = str(self._beside(table["kubeconfig"]))
+        for key in _FILES:
+            if isinstance(table.get(key), str):
+                table[key] = str(self._beside(table[key]))
         executor: Executor = _build(make, table, self.where)
         return executor
 

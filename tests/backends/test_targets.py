@@ -85,6 +85,12 @@ def test_kubeconfig_is_relative_to_the_config_and_not_to_the_current_folder(shel
     assert f"no kubeconfig at {shell.home}/team.yaml" in shell("jobs", "--target", "k8s", code=2).stderr
 
 
+def test_ca_file_is_relative_to_the_config_too(shell):
+    shell.configure(DGX + '    ca_file = "ca.pem"')
+    stderr = shell("jobs", "--target", "cloud", env={"RUNAI_SECRET": "x"}, code=2).stderr
+    assert f"the ca_file {shell.home}/ca.pem" in stderr
+
+
 def test_target_saved_on_windows_and_in_other_spellings_reads_the_same(shell):
     def plan(toml):
         shell.configure(toml)

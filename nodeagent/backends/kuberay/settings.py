@@ -62,7 +62,7 @@ class Settings:
     head_cpu: str | int | float = "1"
     head_memory: str | int = "4Gi"
     worker_groups: Sequence[KubeRayWorkerGroup | Mapping[str, Any]] = ()
-    env_vars: Mapping[str, str] = field(default_factory=dict)
+    env_vars: Mapping[str, str] = field(default_factory=dict, repr=False)  # People put tokens here.
     volumes: Sequence[Mapping[str, Any]] = ()
     volume_mounts: Sequence[Mapping[str, Any]] = ()
     reuse_volumes_in_worker_groups: bool = True  # As well as the groups' own.

@@ -96,6 +96,10 @@ def test_probes_ask_only_what_a_venvs_older_ray_answers_too():
         assert f'routes.get("{path}")' in older.read("ray/dashboard/modules/reporter/healthz_agent.py").decode()
 
 
+def test_executor_does_not_show_its_variables():
+    assert "hunter2" not in repr(KubeRayExecutor(env_vars={"HF_TOKEN": "hunter2"}))
+
+
 def test_token_is_asked_only_of_a_ray_that_has_tokens():
     assert cluster_spec(ray_version="2.52.0")["authOptions"]["mode"] == "token"
     assert "authOptions" not in cluster_spec(ray_version="2.43.0")

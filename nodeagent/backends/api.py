@@ -1,5 +1,7 @@
 """Ray jobs and clusters by name, on whichever backend their executor stands for."""
 
+import math
+import threading
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -80,6 +82,7 @@ class RayCluster(_Named):
 
         After `timeout` seconds this raises TimeoutError, with the reason, and the cluster goes on starting.
         """
+        timeout = _seconds(timeout)
         work = describe(Kind.CLUSTER, self.name, "", workdir, pre_ray_start_commands=pre_ray_start_commands)
         if dryrun:
             return self.executor.plan(work)
@@ -176,10 +179,19 @@ class RayJob(_Named):
     def wait(self, timeout: float | None = None) -> RayStatus:
         """The last status, of a failure too. After `timeout` seconds this raises TimeoutError, and the job runs on."""
         try:
-            return deque(self.executor.watch(Kind.JOB, self.name, timeout), maxlen=1)[0]
+            return deque(self.executor.watch(Kind.JOB, self.name, _seconds(timeout)), maxlen=1)[0]
         except TimeoutError:
             raise TimeoutError(f"the job {self.name} has not ended after {timeout}s") from None
 
     def stop(self) -> None:
         """Cancels it, unless it has ended, and returns once its processes are gone."""
         self.executor.stop(Kind.JOB, self.name)
+
+
+def _seconds(timeout: float | None) -> float | None:
+    """None for no limit, and so for one that is too far off for a lock to wait for."""
+    if timeout is None:
+        return None
+    if not isinstance(timeout, int | float) or math.isnan(timeout):
+        raise RefusedError(f"timeout must be a number of seconds, or None, not {timeout!r:.80}")
+    return timeout if timeout < threading.TIMEOUT_MAX else None

@@ -34,8 +34,10 @@ def describe(
     commands = [pre_ray_start_commands] if isinstance(pre_ray_start_commands, str) else pre_ray_start_commands or []
     if not isinstance(commands, Sequence) or not all(isinstance(each, str) and "\0" not in each for each in commands):
         raise RefusedError("pre_ray_start_commands must be a list of lines of shell")
+    if not isinstance(workdir, str | os.PathLike | None):
+        raise RefusedError(f"workdir must be the path of a folder, not {type(workdir).__name__}")
 
-    folder = None if workdir is None else Path(workdir).expanduser().resolve()
+    folder = None if workdir is None else Path(os.path.expanduser(workdir)).resolve()
     for_ray = runtime_env.read(runtime_env_yaml, folder or Path())
     if named := for_ray.pop("working_dir", None):
         folder = _agreed(folder, named)

@@ -9,7 +9,7 @@ import tarfile
 
 import pytest
 
-from nodeagent import FleetExecutor, RayJob, RefusedError
+from nodeagent import FleetExecutor, RayCluster, RayJob, RefusedError
 from nodeagent.backends.describe import describe
 from nodeagent.backends.work import Kind
 from tests.support import packages
@@ -145,6 +145,8 @@ LAUGHS = "a0: &a0 [ha]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" 
         ({"command": " "}, "must be a line of shell"),
         ({"command": ["python", "a.py"]}, "must be a line of shell"),
         ({"workdir": "/no/such"}, "there is no folder /no/such"),
+        ({"workdir": "~no-such-user"}, "there is no folder .*~no-such-user"),
+        ({"workdir": ["code"]}, "workdir must be the path of a folder, not list"),
         ({"pre_ray_start_commands": [1]}, "must be a list of lines of shell"),
         ({"runtime_env_yaml": "missing.yaml"}, "cannot read missing.yaml"),
         ({"runtime_env_yaml": "a: 1\nb: [hunter2"}, "is not valid YAML, at line 2$"),
@@ -158,6 +160,13 @@ LAUGHS = "a0: &a0 [ha]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" 
 def test_bad_arguments_are_refused_by_name(tmp_path, options, message):
     with pytest.raises(RefusedError, match=message):
         RayJob("demo", FleetExecutor()).start(**{"command": "true", "workdir": tmp_path, **options}, dryrun=True)
+
+
+@pytest.mark.parametrize("timeout", ["10m", float("nan")])
+def test_timeout_that_is_no_number_is_refused_before_anything_starts(timeout):
+    for call in (RayCluster("demo", FleetExecutor()).start, RayJob("demo", FleetExecutor()).wait):
+        with pytest.raises(RefusedError, match="timeout must be a number of seconds"):
+            call(timeout=timeout)
 
 
 @pytest.mark.parametrize("name", ["", "Demo", "1st", "a.b", "a-", "a\n", "a" * 64, None])

@@ -29,14 +29,15 @@ class Runs:
     def find(self, kind: Kind, name: str) -> Seen:
         require_name(name)
         resource = self.api.get(PLURALS[kind], name)
-        if resource is None or not (run := _run(resource)):
+        if resource is None or not _is_ours(resource):
             raise not_found(kind, name)
-        return self._settled(Seen(resource, self._pods(f"{RUN}={run}")))
+        return self._settled(Seen(resource, self._pods(f"{RUN}={_run(resource)}")))
 
     def find_all(self) -> list[Seen]:
         resources = [each for plural in PLURALS.values() for each in self.api.list(plural, labelSelector=RUN)["items"]]
         pods = self._pods(RUN)
-        return [self._settled(Seen(each, [pod for pod in pods if _run(pod) == _run(each)])) for each in resources]
+        ours = filter(_is_ours, resources)
+        return [self._settled(Seen(each, [pod for pod in pods if _run(pod) == _run(each)])) for each in ours]
 
     def follow(self, first: Seen, timeout: float | None = None) -> Iterator[Seen]:
         """Up to and including its end."""
@@ -171,6 +172,12 @@ class Runs:
 
 def _run(resource: Json) -> str | None:
     return dig(resource, "metadata", "labels", RUN) or None
+
+
+def _is_ours(resource: Json) -> bool:
+    """The cluster that the operator makes for a job has the job's labels, and is only a part of that job."""
+    owners = resource["metadata"].get("ownerReferences", ())
+    return bool(_run(resource)) and all(owner["kind"] != "RayJob" for owner in owners)
 
 
 def _speaker(seen: Seen) -> Json | None:

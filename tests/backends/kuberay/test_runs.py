@@ -153,6 +153,7 @@ def test_pod_that_cannot_start_is_reported_with_the_reason_and_can_be_stopped(wo
     with pytest.raises(TimeoutError, match="the cluster stuck is still"):
         cluster.start(timeout=0.1, pre_ray_start_commands=STALL)
     assert [status_saying(reason, each).state for each in (job, cluster)] == [state] * 2
+    assert [each.name for each in executor.list_all()] == ["stuck"] * 2  # Without the job's own cluster.
     with pytest.raises(RefusedError, match=f"the cluster stuck is {state}: .*{reason}"):
         RayJob("guest", executor, "stuck").start("true")
     job.stop()

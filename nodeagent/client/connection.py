@@ -1,5 +1,6 @@
 """A line to the coordinator that carries on across its restarts."""
 
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ T = TypeVar("T")
 
 _PATIENCE = 10.0  # Seconds that a call waits for a coordinator that is away. Those that follow a job wait for good.
 _PAUSE = 0.2
+_CLOSE_PATIENCE = 1.0
 _AWAY = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
 
@@ -26,7 +28,9 @@ class Connection:
         self._said_away = False  # An array's output is many calls, and one of them says it for all.
 
     def close(self) -> None:
-        self._channel.close()
+        """gRPC would wait for ever for a stream that Ctrl-C met before it had a thread to read it."""
+        (closer := threading.Thread(target=self._channel.close, daemon=True)).start()
+        closer.join(_CLOSE_PATIENCE)
 
     def another(self) -> "Connection":
         """To the same coordinator. It keeps quiet about any wait."""

@@ -1,7 +1,9 @@
 """The daemons as processes and as gRPC servers."""
 
 import json
+import signal
 import subprocess
+import sys
 
 import grpc
 import pytest
@@ -172,3 +174,20 @@ def test_bash_completes_commands_flags_and_job_names(fleet):
         "--gpus-per-node",
         "completable",
     ]
+
+
+def test_client_closes_after_a_ctrl_c_that_came_just_as_a_stream_began(fleet):
+    program = """
+import threading
+from nodeagent import Client
+
+def interrupted(thread):
+    threading.Thread.start = start
+    raise KeyboardInterrupt
+
+with Client() as client:
+    start, threading.Thread.start = threading.Thread.start, interrupted
+    client.jobs()
+"""
+    ended = subprocess.run([sys.executable, "-c", program], env=fleet.env, capture_output=True, timeout=60)
+    assert ended.returncode == -signal.SIGINT, ended.stderr

@@ -82,7 +82,7 @@ def test_silent_node_may_finish_a_moment_after_the_one_that_printed(fleet):
 @pytest.mark.slow
 def test_stalled_ray_job_saves_its_actors_stacks_and_keeps_them_up_under_the_driver(fleet, minimal_ray):
     program = """
-import os, signal, threading, time, ray
+import os, signal, threading, time
 
 def beat():
     while starting:
@@ -91,6 +91,7 @@ def beat():
 
 starting = True
 threading.Thread(target=beat).start()
+import ray  # On a busy host, this alone is a stall.
 ray.init()
 
 @ray.remote(num_gpus=1, num_cpus=0, max_concurrency=2)

@@ -139,18 +139,17 @@ def test_ddp_script_runs_on_nccl_where_there_are_gpus(shell):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
-def test_rl_example_learns_through_run_and_through_ray_job_submit(shell):
+def test_rl_example_learns_through_ray_job_submit(shell):
+    """The backends' contract has it go through `run`."""
     pytest.importorskip("torch")
     shutil.copytree(REPO / "examples/rl", shell.cwd, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*", "uv.lock"))
     for_this_python(shell.cwd / "pyproject.toml")
     shell.configure(f'[agent]\ncache_dir = "{shell.home}/cache"')  # One for both nodes, to build PyTorch's venv once.
     shell.up("--simulate", "2x2")
     submit = [SCRIPTS / "ray", "job", "submit", "--working-dir", ".", "--metadata-json", '{"nodes": "2"}', "--"]
-    outputs = [shell("run", "--nodes", 2, "--ray", "--", "python", "train.py").stdout]
     env = shell.env | shell.json("ray", "env")
-    outputs += [subprocess.check_output([*submit, "python", "train.py"], cwd=shell.cwd, env=env, text=True)]
-    for output in outputs:
-        rewards = [float(reward) for reward in re.findall(r"reward ([\d.]+)", output)]
-        assert rewards[0] < 0.2
-        assert rewards[-1] > 0.8
+    output = subprocess.check_output([*submit, "python", "train.py"], cwd=shell.cwd, env=env, text=True)
+    rewards = [float(reward) for reward in re.findall(r"reward ([\d.]+)", output)]
+    assert rewards[0] < 0.2
+    assert rewards[-1] > 0.8
     assert len({venv["key"] for venv in shell.json("venv", "list")}) == 3

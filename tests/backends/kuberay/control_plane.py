@@ -4,7 +4,6 @@ import gzip
 import json
 import os
 import secrets
-import socket
 import subprocess
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -13,6 +12,7 @@ import pytest
 import urllib3
 import yaml
 
+from nodeagent.workers._ports import claim_port
 from tests.support import kubernetes
 from tests.support.waiting import until
 
@@ -33,8 +33,8 @@ AUDIT = {
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Above those that the kernel hands out by itself, since Ray binds one only half a minute later."""
+    return claim_port(range(61000, 65000), avoid=())
 
 
 class ApiError(Exception):

@@ -13,6 +13,13 @@ QUIET_ENV: Mapping[str, str] = {
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:1",  # Ray sends one "disabled" report regardless.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Or a driver under `uv run` has Ray build an environment per worker.
 }
+# Ray allows its own processes 30 to 60 s to start, which a busy host, a slow disk or a cold image overruns.
+PATIENT_ENV: Mapping[str, str] = {
+    "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": "180",
+    "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "180",
+    "RAY_raylet_start_wait_time_s": "180",
+    "RAY_agent_register_timeout_ms": "180000",
+}
 # For a minimal Ray, which has no metrics agent, and would fill the driver's log with its failure to reach one.
 NO_METRICS_ENV: Mapping[str, str] = {"RAY_enable_metrics_collection": "0", "RAY_enable_ray_event": "0"}
 

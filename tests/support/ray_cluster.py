@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from nodeagent.raynode import NO_METRICS_ENV, QUIET_ENV, start_command
+from nodeagent.raynode import NO_METRICS_ENV, PATIENT_ENV, QUIET_ENV, start_command
 from tests.support.waiting import until
 
 # Ray would start a process for each CPU, most of which no test uses.
@@ -77,9 +77,7 @@ def _start_node(node, address, role, cluster, scratch, python):
         "CUDA_VISIBLE_DEVICES": node.gpus,
         "PYTHONUNBUFFERED": "1",
         "RAY_memory_monitor_refresh_ms": "0",
-        # Ray's own limits are too short for a host that is busy with other tests.
-        "RAY_raylet_start_wait_time_s": "180",
-        "RAY_agent_register_timeout_ms": "180000",
+        **PATIENT_ENV,
         **node.env,
     }
     del env["RAY_ADDRESS"]

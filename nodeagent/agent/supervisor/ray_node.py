@@ -22,13 +22,6 @@ _NODE_PORTS = (
 )
 _HEAD_PORTS = ("port", "dashboard-port", "ray-client-server-port")
 _HEAD_PORT_VARIABLES = ("DASHBOARD_METRIC_PORT", "AUTOSCALER_METRIC_PORT")
-# Ray allows its own processes 30 to 60 s to start, which a busy host or a venv on a slow disk overruns.
-_PATIENCE = {
-    "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": "180",
-    "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "180",
-    "RAY_raylet_start_wait_time_s": "180",
-    "RAY_agent_register_timeout_ms": "180000",
-}
 
 VITAL_PROCESSES = ("gcs_server", "raylet")
 
@@ -103,7 +96,7 @@ def cluster_variables(assignment: Assignment, ray: InstalledRay, head: str) -> d
 def start_variables(assignment: Assignment, ports: Sequence[int]) -> dict[str, str]:
     """Defaults, which a job can override."""
     # The memory monitor watches the whole host, and would kill for other jobs' use.
-    env = {**_PATIENCE, "RAY_memory_monitor_refresh_ms": "0"}
+    env = {**raynode.PATIENT_ENV, "RAY_memory_monitor_refresh_ms": "0"}
     if assignment.launch.is_head:
         env |= {name: str(port) for name, port in zip(_HEAD_PORT_VARIABLES, reversed(ports), strict=False)}
     if assignment.node.simulated:  # Ray would start a worker ahead for each made-up CPU.

@@ -21,10 +21,6 @@ FOLDER_VARIABLE = "NODEAGENT_RUN_DIR"  # Its value is unique, and so also tells 
 TOKEN_VARIABLE = "RAY_AUTH_TOKEN"
 MAX_NAME = 63 - len("na-job--worker-9999")  # A pod's hostname must hold its rank.
 GRACE = 30
-# Ray allows its own processes 30 to 60 s to start, which a new venv or a cold image overruns.
-_PATIENCE = {"RAY_raylet_start_wait_time_s": "180", "RAY_agent_register_timeout_ms": "180000"} | dict.fromkeys(
-    ["RAY_DASHBOARD_STARTUP_TIMEOUT_S", "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT"], "180"
-)
 _ONE_TRY = {"backoffLimit": 0, "restartPolicy": "Never"}  # By default, a failed workload runs six more times.
 # What a mover needs of `custom_spec` to start wherever the job can, and to write as the same user.
 _FOR_MOVERS = ("security", "imagePullSecrets", "nodePools", "tolerations")
@@ -84,7 +80,7 @@ def program(settings: Settings, work: Work) -> bytes:
         "prepare": work.prepare,
         "script": work.script if work.kind is Kind.JOB else None,
         "ray_flags": flags,
-        "env": {**raynode.QUIET_ENV, **_PATIENCE, "RAY_AUTH_MODE": "token"},
+        "env": {**raynode.QUIET_ENV, **raynode.PATIENT_ENV, "RAY_AUTH_MODE": "token"},
         "minimal_env": dict(raynode.NO_METRICS_ENV),
         "given": [*settings.env_vars, *work.env, *work.secrets],
         "start_timeout": settings.start_timeout,

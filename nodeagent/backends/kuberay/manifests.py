@@ -182,6 +182,7 @@ class Manifests:
         has_own_ray = self.work.venv != VenvSpec() or self.work.setup
         variables = {
             **raynode.QUIET_ENV,
+            **raynode.PATIENT_ENV,
             **({"BASH_ENV": f"{FILES}/any-version.sh"} if has_own_ray else {}),
             **self._env,
         }

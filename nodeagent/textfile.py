@@ -62,10 +62,10 @@ _ASSIGNMENT = re.compile(
     r"""[^\S\n]* (?: (?P<export>export[^\S\n]+)? (?P<name>[A-Za-z_][\w.-]*) [^\S\n]* = (?:
           [^\S\n]* "(?P<double>(?:[^"\\]|\\.)*)"
         | [^\S\n]* '(?P<single>[^']*)'
-        | (?![^\S\n]*["']) (?P<bare>(?:
+        | (?![^\S\n]*["']) (?P<bare>(?>(?:  # Atomic, since Python 3.11.2 gets *+ wrong here.
               [^\n\#;] | (?<!\s)\#
             | ; (?(export)(?![^\S\n]*(?:export\s|\n|\Z)|\s+\#))  # It may end an `export`, as in a shell.
-          )*+)
+          )*))
     ) )? [^\S\n]* (?: (?(name);|(?!)) | (?:\#[^\n]*)? (?:\n|\Z) )""",
     re.VERBOSE | re.DOTALL,
 )

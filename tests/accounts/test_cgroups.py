@@ -46,8 +46,8 @@ def test_process_that_hides_from_a_killed_supervisor_is_found_by_its_cgroup(limi
     admin = limited_host.admin
     job = admin.running("--shell", "--", "(env -i setsid sh -c 'echo $$ hidden; exec sleep 600' &); exec sleep 600")
     hidden = int(admin.wait_for_output(job.id, "hidden").split()[0])
+    supervisors = psutil.Process(job.workers[0].pid).parents()[:2]  # First, since the nursery goes with the agent.
     kill(limited_host.pids["sim-0"])
-    supervisors = psutil.Process(job.workers[0].pid).parents()[:2]
     for each in supervisors:
         each.suspend()
     kill(*(each.pid for each in supervisors))

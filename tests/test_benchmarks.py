@@ -32,6 +32,7 @@ def test_target_is_held_against_the_medians(target, is_met):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not seal.is_sealed(), reason="needs a namespace")
+@pytest.mark.long
 def test_command_runs_a_work():
     command = [sys.executable, "-m", "benchmarks", "launch", "--rounds", "1"]
     done = run(command, cwd=wheels.REPO, capture_output=True, text=True)

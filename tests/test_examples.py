@@ -93,6 +93,7 @@ def installs(closed_world, tmp_path_factory):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_wheel_installs_the_same_files_as_git(installs):
     from_git = installed(installs / "from-git")
     assert {"__init__.py", "METADATA", "entry_points.txt"} <= {file.name for file in from_git}
@@ -101,6 +102,7 @@ def test_wheel_installs_the_same_files_as_git(installs):
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
+@pytest.mark.long
 def test_second_run_by_an_install_outside_the_checkout_ends_the_same_and_builds_nothing(
     first_run, digits_home, installs, tmp_path
 ):
@@ -121,6 +123,7 @@ def loss_under_torchrun(closed_world):
 
 @pytest.mark.parametrize("launcher", ["python", "torchrun"])
 @pytest.mark.slow
+@pytest.mark.long
 def test_ddp_script_ends_with_the_same_loss_as_under_torchrun(fleet, loss_under_torchrun, launcher):
     shutil.copy(REPO / "examples/ddp.py", fleet.cwd)
     flags = ["--nodes", 2, "--gpus-per-node", 2, "--interpreter", sys.executable]

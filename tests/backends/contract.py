@@ -167,6 +167,7 @@ def test_job_from_the_command_line_is_listed_and_cancelled(user):
     assert [each["id"] for each in user.json("jobs", "--state", "cancelled", "--name", "id*", *target)] == [job]
 
 
+@pytest.mark.long
 def test_worker_group_example_trains_in_its_locked_venv(user):
     pytest.importorskip("torch")
     ignored = shutil.ignore_patterns(".*", "uv.lock")

@@ -16,6 +16,8 @@ from nodeagent.coordinator.job import Job
 from nodeagent.scheduler.floor import Floor
 from tests.simulator.world import run
 
+pytestmark = pytest.mark.slow
+
 QUICK_SET = 600
 
 # Where, the right code, the wrong code, and what the simulator must say.
@@ -122,7 +124,7 @@ def test_seed_replays_exactly_in_another_process():
 
 
 @pytest.mark.parametrize(("place", "change", "complaint"), BUGS.values(), ids=BUGS)
-@pytest.mark.slow
+@pytest.mark.long
 def test_planted_bug_is_caught(monkeypatch, place, change, complaint):
     member = getattr(*place)
     function = inspect.unwrap(getattr(member, "fget", member))

@@ -45,6 +45,7 @@ def descendants_of_jobs(shell):
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
+@pytest.mark.long
 def test_no_job_is_lost_doubled_or_leaked(shell, tmp_path):
     locks = tmp_path / "locks"
     locks.mkdir()

@@ -14,6 +14,8 @@ from tests.faults.looking import becomes, once, output
 from tests.support.shell import alive, kill, wait_for
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def small_disk(shell):

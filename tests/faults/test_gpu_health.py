@@ -6,6 +6,8 @@ from tests.faults.looking import becomes, gpu_states, in_attempt, node, once, ou
 from tests.support.shell import alive, kill
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def client(shell):

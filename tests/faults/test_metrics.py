@@ -17,6 +17,8 @@ from tests.support import packages, seal
 from tests.support.shell import kill
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 
 def get(url, **headers):
     with urlopen(Request(url, headers=headers), timeout=5) as response:

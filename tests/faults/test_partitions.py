@@ -11,6 +11,8 @@ from tests.support.proxy import Proxy
 from tests.support.shell import alive, kill, wait_for
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 # Every attempt writes down the moments at which it was alive, and takes all of its grace.
 DIARIST = """
 import os, signal, time
@@ -57,7 +59,6 @@ def test_job_runs_on_marked_and_is_not_retried_however_long_its_node_is_silent(s
     assert (client.wait(job).exit_code, output(client, job)) == (7, "before\nduring\n")
 
 
-@pytest.mark.slow
 def test_node_rejoins_unaided_after_a_pause_that_only_the_keepalives_notice(shell, network):
     client, proxy = network
     job = shell.running("sleep", "inf")
@@ -69,7 +70,6 @@ def test_node_rejoins_unaided_after_a_pause_that_only_the_keepalives_notice(shel
     assert alive(job.workers[0].pid)
 
 
-@pytest.mark.slow
 def test_short_gap_changes_nothing_and_after_a_long_one_the_lease_keeps_attempt_and_retry_apart(shell, network):
     client, proxy = network
     job = shell.running("--lease", "5s", "--grace", "1s", "--retries", 1, "python", "-c", DIARIST)

@@ -8,6 +8,8 @@ import pytest
 from tests.support.shell import alive, wait_for
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
 
 TRAINER = """

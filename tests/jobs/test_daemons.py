@@ -16,6 +16,8 @@ from nodeagent.wire.v1 import agent_pb2, agent_pb2_grpc, control_pb2, coordinato
 from tests.support.shell import SCRIPTS, alive, finish, kill, wait_for
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 
 def dial(shell, daemon, endpoint="grpc", token="token"):
     folder = shell.home / "state" / "local" / daemon

@@ -12,6 +12,8 @@ from tests.support import packages
 from tests.support.shell import alive, finish, kill, wait_for
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 SHOW = ["python", "-c", "import dep; print(dep.VERSION)"]
 
 

@@ -22,6 +22,7 @@ def nodes_of(cluster):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_stock_ray_job_submit_and_the_dashboard_work_against_a_lasting_cluster(fleet):
     job = fleet("ray", "start", "dev", "--nodes", 2, "--gpus-per-node", 1).stdout.strip()
     assert "the cluster dev is already up" in fleet("ray", "start", "dev", code=2).stderr
@@ -73,6 +74,7 @@ def join(fleet, head, python, *, token=None, code=0):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_bundles_join_an_outside_head_and_stopping_takes_only_them_away(fleet, outside_head, minimal_ray):
     before = nodes_of(outside_head)
     join(fleet, outside_head, minimal_ray)

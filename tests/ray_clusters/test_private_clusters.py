@@ -14,6 +14,8 @@ import pytest
 from tests.support import packages, seal, wheels
 from tests.support.shell import alive, finish, kill, wait_for
 
+pytestmark = pytest.mark.slow
+
 # Takes every GPU that the cluster has, and says what it found.
 SURVEY = """
 import json, os, sys, ray
@@ -55,7 +57,7 @@ def listening_ports(processes):
 
 
 @pytest.mark.skipif(not seal.is_sealed() or not shutil.which("strace"), reason="needs strace, and a sealed namespace")
-@pytest.mark.parametrize("release", ["unknown", pytest.param("known", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("release", ["unknown", "known"])
 def test_ray_tries_to_send_nothing_outside_and_user_code_keeps_its_home(shell, tmp_path, minimal_ray, release):
     # Without the suite's own precautions, so that only the product's are tested. The seal holds if they fail.
     (home := tmp_path / "real-home").mkdir()
@@ -127,7 +129,6 @@ def test_embedded_runs_limited_to_one_gpu_each_get_their_own_gpu_and_their_own_r
         finish(run)
 
 
-@pytest.mark.slow
 def test_cancelled_driver_can_still_reach_its_actors_on_every_node(shell, minimal_ray):
     shell.up("--simulate", "3x1")
     checkpoint = (

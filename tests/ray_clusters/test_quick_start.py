@@ -39,6 +39,7 @@ def page(url, token="none"):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("version", [wheels.OLDER_RAY, wheels.MIDDLE_RAY, wheels.RAY])
+@pytest.mark.long
 def test_cluster_has_its_dashboard_state_api_logs_metrics_and_runtime_envs(fleet, tmp_path, version):
     python = _python_with(tmp_path / "venv", f"ray[default]=={version}")
     flags = ["--ray", "--nodes", 2, "--gpus-per-node", 1, "--env", "RAY_metrics_report_interval_ms=1000"]

@@ -17,6 +17,8 @@ from tests.ray_jobs.user import hold_every_gpu, read_until
 from tests.support.shell import alive, finish, kill
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=["current", "older"])
 def python(request):
@@ -36,7 +38,6 @@ def test_server_without_the_token_shows_only_its_health(user):
         assert user.http(method, path, headers={"Authorization": "Bearer wröng"}).status_code == 403
 
 
-@pytest.mark.slow
 def test_queued_job_is_explained_stopped_and_deleted_by_rays_commands(user, busy, python, tmp_path):
     user.python, name = python, tmp_path.name
     submit = user.start("submit", "--submission-id", name, "--metadata-json", {"nodes": "2"}, "--", "true")

@@ -3,11 +3,15 @@
 import os
 import random
 
+import pytest
+
 from nodeagent.model.spec import Shape
 from nodeagent.scheduler.placement import fits
 from nodeagent.scheduler.request import Demand
 from tests.scheduler.audited import Audited
 from tests.scheduler.harness import DAY, GIB, host
+
+pytestmark = pytest.mark.slow
 
 EXAMPLES = int(os.environ.get("SCHEDULER_EXAMPLES", "450"))
 FEATURES = (

@@ -19,6 +19,8 @@ from nodeagent.wire.channel import Target, bearer
 from nodeagent.wire.v1 import coordinator_pb2, coordinator_pb2_grpc
 from tests.support.shell import SCRIPTS, finish, kill, wait_for
 
+pytestmark = pytest.mark.slow
+
 CANARY = "canary-7f3a9c"
 
 
@@ -49,7 +51,6 @@ def test_login_pins_the_fleet_and_lasts_until_its_token_is_revoked(secure):
     assert "no fleet is up" in shell("jobs", code=1).stderr
 
 
-@pytest.mark.slow
 def test_rays_own_command_works_over_tls_with_a_members_token(secure):
     secure.join("node")
     secure.admin.drain("node")

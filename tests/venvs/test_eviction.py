@@ -22,6 +22,8 @@ from tests.support.packages import project, sdist, wheel, write
 from tests.support.waiting import until
 from tests.venvs.node import Gate, Job, Node, contents
 
+pytestmark = pytest.mark.slow
+
 MB = 1 << 20
 DAY = 86_400
 ROOMY = 1000 * MB

@@ -254,6 +254,7 @@ def test_page_tells_a_silent_coordinator_from_a_quiet_feed(site, visit):
     assert page.evaluate(first_bytes, f"api/jobs/{job.id}/logs?rank=0").isspace()
 
 
+@pytest.mark.long
 def test_link_opens_the_jobs_ray_dashboard_signed_in(site, visit):
     job = site.run("import time; time.sleep(999)", ray=True)
     page = visit(f"jobs/{job.id}")

@@ -18,6 +18,7 @@ def run(script, cluster, cwd, python=sys.executable):
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
+@pytest.mark.long
 def test_rl_example_on_a_cluster_with_no_agent_learns(tmp_path):
     pytest.importorskip("torch")
     code = shutil.copytree(wheels.REPO / "examples/rl", tmp_path / "rl", ignore=shutil.ignore_patterns(".*", "uv.lock"))
@@ -56,6 +57,7 @@ ENGINE = """
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
+@pytest.mark.long
 def test_working_dir_carries_the_project_on_the_oldest_ray(tmp_path):
     uv, python = shutil.which("uv", path=os.path.dirname(sys.executable)), tmp_path / "old/bin/python"
     subprocess.run([uv, "venv", "-q", "--python", sys.executable, tmp_path / "old"], check=True)

@@ -85,6 +85,7 @@ def alone(tmp_path, home):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_local_cluster_keeps_signal_handlers_home_and_logs_and_ends_with_a_killed_driver(alone, home, tmp_path):
     (tmp_path / "ray").mkdir()
     (tmp_path / "ray/ray_current_cluster").write_text("127.0.0.2:1")  # Left by a cluster that is gone.
@@ -105,6 +106,7 @@ def test_local_cluster_keeps_signal_handlers_home_and_logs_and_ends_with_a_kille
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_local_cluster_is_shared_for_the_same_gpus_only_and_outlives_its_starter(alone):
     alone("""
         first, second = Driver(CUDA_VISIBLE_DEVICES="0,1"), Driver(CUDA_VISIBLE_DEVICES="1,0")
@@ -129,6 +131,7 @@ def test_local_cluster_is_shared_for_the_same_gpus_only_and_outlives_its_starter
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_process_that_reconnects_with_other_gpus_gets_a_new_cluster_and_can_return_to_the_first(alone):
     alone("""
         import ray
@@ -145,6 +148,7 @@ def test_process_that_reconnects_with_other_gpus_gets_a_new_cluster_and_can_retu
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_external_cluster_is_reused_whatever_the_gpus_and_its_launchers_variables_stay_out(alone):
     alone("""
         launcher = {"SLURM_PROCID": "0", "OMPI_MCA_btl": "theirs", "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
@@ -161,6 +165,7 @@ def test_external_cluster_is_reused_whatever_the_gpus_and_its_launchers_variable
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_local_cluster_beside_a_jobs_private_one_is_new_and_contacts_nothing_outside(alone, tmp_path):
     if not shutil.which("strace"):
         pytest.skip("strace is not installed")

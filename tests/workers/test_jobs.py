@@ -66,6 +66,7 @@ def uv_with_the_tests_cache(folder):
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
+@pytest.mark.long
 def test_lasting_cluster_runs_the_submitted_code_in_venvs_built_as_its_agent_builds(shell, tmp_path):
     build = 'BUILT = [os.environ.get(name) for name in ("ARCH", "CUDA_HOME", "BUILD_TOKEN")]'
     for name in ("early", "late"):
@@ -98,6 +99,7 @@ def test_lasting_cluster_runs_the_submitted_code_in_venvs_built_as_its_agent_bui
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_driver_on_an_outside_head_does_not_get_the_snapshot_of_the_nodes_that_joined(fleet):
     connect = '\n    from nodeagent.workers import init_ray; init_ray(runtime_env={"working_dir": "."})'
     fleet.write({"driver.py": connect + DRIVER, "engine.py": ENGINE, "demo/__init__.py": 'AGE = "OLD"'})

@@ -10,6 +10,8 @@ from nodeagent.backends.work import Kind, Work
 from tests.backends.dgx.tenant import Fault
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 SIDES = pytest.mark.parametrize("side", ["executor", "inside"])
 ECHO = (
     "import socket; c = socket.create_server(('127.0.0.1', 7000)); open('up', 'w')\n"

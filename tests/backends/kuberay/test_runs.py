@@ -294,6 +294,7 @@ def test_forward_outlives_a_broken_connection_and_the_head_itself(world, network
         until(lambda: head() not in (None, first))
 
 
+@pytest.mark.long
 def test_cluster_is_ready_only_with_its_workers_and_takes_its_jobs_with_it(world, network, background, tmp_path):
     executor = world.executor(nodes=1, kubeconfig=network.kubeconfig, **volume(data := tmp_path / "data"))
     cluster, job = RayCluster("host", executor), RayJob("guest", executor, "host")
@@ -324,6 +325,7 @@ def test_cluster_is_ready_only_with_its_workers_and_takes_its_jobs_with_it(world
     assert ([*changes][-1].state, [*lines]) == (JobState.CANCELLED, [])
 
 
+@pytest.mark.long
 def test_run_with_a_volume_starts_in_its_workdir_and_ctrl_c_frees_the_pods_and_keeps_the_log(world, shell, tmp_path):
     shell.configure(world.target_toml("k8s", nodes=0, env_vars={"A": "$(PATH) $$"}, **volume(tmp_path / "data")))
     shell.write({".git/HEAD": "", "sub/here.txt": "from the workdir\n"})
@@ -337,6 +339,7 @@ def test_run_with_a_volume_starts_in_its_workdir_and_ctrl_c_frees_the_pods_and_k
     assert (job.status().state, job.logs(), ray_pods(world)) == (JobState.CANCELLED, "$(PATH) $$\n", [])
 
 
+@pytest.mark.long
 def test_time_limit_ends_the_job_with_124(world, shell):
     shell.configure(world.target_toml("k8s", nodes=0))
     ended = shell("run", "--target", "k8s", "--time", "1s", "--", "sleep", "inf", code=124)

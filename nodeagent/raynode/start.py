@@ -12,6 +12,7 @@ import fcntl
 import json
 import os
 import platform
+import signal
 import socket
 import subprocess
 import sys
@@ -21,20 +22,66 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+LAST_KNOWN_RAY = (2, 61)
+# A raylet's two agents write each of these ports to a file.
+AGENTS_PORTS = ("DASHBOARD_AGENT_LISTEN", "METRICS_AGENT", "METRICS_EXPORT", "RUNTIME_ENV_AGENT")
 
-def use_private_home(home: Path) -> None:
+
+def use_private_home(home: Path) -> str:
+    """Returns the real one."""
     home.mkdir(exist_ok=True)
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     real_home = os.path.expanduser("~")
     os.environ["HOME"] = str(home)
+    return real_home
+
+
+def intercept_raylet(home: str, patience: float) -> None:
     popen = subprocess.Popen.__init__
 
-    def popen_raylet_at_home(self: Any, args: Any, *rest: Any, **options: Any) -> None:
-        if isinstance(args, list) and os.path.basename(args[0]) == "raylet":
-            options["env"] = {**(options.get("env") or os.environ), "HOME": real_home}
+    def popen_or_raylet(self: Any, args: Any, *rest: Any, **options: Any) -> None:
+        if is_raylet := isinstance(args, list) and os.path.basename(args[0]) == "raylet":
+            options["env"] = {**(options.get("env") or os.environ), "HOME": home}
         popen(self, args, *rest, **options)
+        if is_raylet:
+            pause_for_agents(self, args, patience)
 
-    subprocess.Popen.__init__ = popen_raylet_at_home  # type: ignore[method-assign]
+    subprocess.Popen.__init__ = popen_or_raylet  # type: ignore[method-assign]
+
+
+def agents_port_files(command: Sequence[str]) -> list[Path]:
+    """Those that the raylet with this command waits for, as far as we know."""
+    import ray
+
+    with suppress(AttributeError, KeyError, ValueError):  # Ray 2.52 has none.
+        if tuple(map(int, ray.__version__.split(".")[:2])) <= LAST_KNOWN_RAY:
+            flags = dict(word.split("=", 1) for word in command if "=" in word)
+            names = [getattr(ray._raylet, f"{port}_PORT_NAME") for port in AGENTS_PORTS]
+            return [Path(flags["--session_dir"], ray._raylet.get_port_filename(flags["--node_id"], n)) for n in names]
+    return []
+
+
+def pause_for_agents(raylet: subprocess.Popen[bytes], command: Sequence[str], patience: float) -> None:
+    """A raylet aborts if its agents take 15 s to report their ports, as on a cold image, and no setting changes that.
+
+    It does nothing else meanwhile, and it looks for their files before it looks at the clock. So it can be paused.
+    """
+    import psutil  # Ray has one of its own on the path.
+
+    files, deadline = agents_port_files(command), time.monotonic() + patience
+    agents: list[psutil.Process] = []
+    try:
+        while not all(map(Path.exists, files)) and raylet.poll() is None and time.monotonic() < deadline:
+            if len(agents) < 2:
+                if len(agents := psutil.Process(raylet.pid).children()) >= 2:
+                    raylet.send_signal(signal.SIGSTOP)
+            elif any(agent.status() == psutil.STATUS_ZOMBIE for agent in agents):
+                return
+            time.sleep(0.02)
+    except psutil.Error:
+        pass  # The raylet has reaped an agent, and is about to say so.
+    finally:
+        raylet.send_signal(signal.SIGCONT)
 
 
 def wait_for_head(address: str, patience: float) -> None:
@@ -100,7 +147,7 @@ def load(arguments: Sequence[str]) -> Any:
 
 
 def main(scratch: str, shared: str, patience: str, *arguments: str) -> None:
-    use_private_home(Path(scratch) / "home")
+    intercept_raylet(use_private_home(Path(scratch) / "home"), float(patience))
     start = load(arguments)
     for argument in arguments:
         if argument.startswith("--address="):

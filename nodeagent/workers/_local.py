@@ -20,7 +20,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from nodeagent.errors import UnavailableError
-from nodeagent.raynode import NO_METRICS_ENV, QUIET_ENV, ray_temp_dir, start_command
+from nodeagent.raynode import NO_METRICS_ENV, PATIENT_ENV, QUIET_ENV, ray_temp_dir, start_command
 from nodeagent.workers._environ import SEE_ALL_GPUS
 from nodeagent.workers._nodes import natural
 from nodeagent.workers._ports import claim_name
@@ -108,8 +108,8 @@ def _start(key: str, gpus: list[str] | None, log_dir: str | os.PathLike[str] | N
         *("--min-worker-port=0", "--max-worker-port=0"),
         *([] if gpus is None else [f"--num-gpus={len(gpus)}"]),
     ]
-    env = {name: value for name, value in os.environ.items() if name not in (SEE_ALL_GPUS, "RAY_ADDRESS")}
-    env |= {**QUIET_ENV, **cluster.variables(), FOLDER_MARK: str(folder), KEY_MARK: key}
+    own = {name: value for name, value in os.environ.items() if name not in (SEE_ALL_GPUS, "RAY_ADDRESS")}
+    env = {**PATIENT_ENV, **own, **QUIET_ENV, **cluster.variables(), FOLDER_MARK: str(folder), KEY_MARK: key}
     if gpus is not None:
         env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     keeper = [sys.executable, "-I", str(Path(__file__).with_name("_keeper.py")), str(folder)]

@@ -43,8 +43,8 @@ def intercept_raylet(home: str, patience: float) -> None:
         if is_raylet := isinstance(args, list) and os.path.basename(args[0]) == "raylet":
             options["env"] = {**(options.get("env") or os.environ), "HOME": home}
         popen(self, args, *rest, **options)
-        if is_raylet:
-            pause_for_agents(self, args, patience)
+        if is_raylet and (files := agents_port_files(args)):
+            pause_for_agents(self, files, patience)
 
     subprocess.Popen.__init__ = popen_or_raylet  # type: ignore[method-assign]
 
@@ -61,14 +61,14 @@ def agents_port_files(command: Sequence[str]) -> list[Path]:
     return []
 
 
-def pause_for_agents(raylet: subprocess.Popen[bytes], command: Sequence[str], patience: float) -> None:
+def pause_for_agents(raylet: subprocess.Popen[bytes], files: Sequence[Path], patience: float) -> None:
     """A raylet aborts if its agents take 15 s to report their ports, as on a cold image, and no setting changes that.
 
     It does nothing else meanwhile, and it looks for their files before it looks at the clock. So it can be paused.
     """
     import psutil  # Ray has one of its own on the path.
 
-    files, deadline = agents_port_files(command), time.monotonic() + patience
+    deadline = time.monotonic() + patience
     agents: list[psutil.Process] = []
     try:
         while not all(map(Path.exists, files)) and raylet.poll() is None and time.monotonic() < deadline:

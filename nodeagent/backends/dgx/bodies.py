@@ -68,8 +68,8 @@ def variables_of(spec: Mapping[str, Any]) -> dict[str, str]:
     return {entry["name"]: entry["value"].replace("$$", "$") for entry in entries if entry.get("value")}
 
 
-def program(settings: Settings, work: Work) -> bytes:
-    """The pods' program and its plan, as a tar.gz. It holds no secret."""
+def program(settings: Settings, work: Work, folder: str) -> dict[str, bytes]:
+    """The pods' program and its plan, as tarballs by folder, each small enough for one mover. They hold no secret."""
     master, workers = _layout(settings)
     flags = ["--disable-usage-stats", f"--num-gpus={settings.gpus_per_node}"]
     flags += ["--min-worker-port=0", "--max-worker-port=0"]
@@ -87,10 +87,12 @@ def program(settings: Settings, work: Work) -> bytes:
         "time_limit": work.time_limit,
         "grace": GRACE,
     }
-    paths = {f"pod/{path.name}": path for path in sorted(Path(__file__).with_name("pod").glob("*.py"))}
-    paths["start.py"] = Path(raynode.__file__).with_name("start.py")
-    files = {name: _PROSE.sub(b"", path.read_bytes()) for name, path in paths.items()}
-    return tarball({**files, "plan.json": json.dumps(plan).encode()})
+    paths = sorted(Path(__file__).with_name("pod").glob("*.py"))
+    files = {f"pod/{path.name}": _PROSE.sub(b"", path.read_bytes()) for path in paths}
+    return {
+        folder: tarball({**files, "plan.json": json.dumps(plan).encode()}),
+        f"{folder}/raynode": tarball({"start.py": Path(raynode.__file__).with_name("start.py").read_bytes()}),
+    }
 
 
 def tarball(files: Mapping[str, bytes], mode: int = 0o644) -> bytes:

@@ -5,6 +5,7 @@ import socket
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 from nodeagent.backends import jobs_api
@@ -78,6 +79,8 @@ class DGXCloudExecutor(Settings, Executor):
         """Writes a file that can be run. `dest_path` is where pods will see it."""
         if not isinstance(script_content, str):
             raise RefusedError(f"script_content must be the script's text, not {type(script_content).__name__}")
+        if not isinstance(dest_path, str | PurePath):
+            raise RefusedError(f"dest_path must be a path on a PVC, not {type(dest_path).__name__}")
         path = self.on_pvc(dest_path)
         self.on_pvc(str(path.parent))
         tarball = bodies.tarball({path.name: script_content.encode()}, mode=0o755)
@@ -98,4 +101,4 @@ class DGXCloudExecutor(Settings, Executor):
         """The workload, and the tarballs that it needs. Its folder is new, so no earlier run has left files there."""
         folder = f"{self.root}/{work.name}/{run}"
         code = {f"{folder}/code": work.archive} if work.archive else {}
-        return bodies.distributed(self, work, folder, hidden), {folder: bodies.program(self, work), **code}
+        return bodies.distributed(self, work, folder, hidden), bodies.program(self, work, folder) | code

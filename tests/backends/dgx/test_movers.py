@@ -54,12 +54,18 @@ def test_script_that_would_not_land_on_the_pvc_is_refused(world, tenant, path):
     assert tenant.requests == []
 
 
+def test_script_with_no_destination_is_refused(world):
+    with pytest.raises(RefusedError, match="dest_path must be a path on a PVC, not NoneType"):
+        world.executor().deploy_script_to_pvc(SCRIPT, None)
+
+
 def test_small_job_needs_one_round_of_workspaces(world, tmp_path):
     (code := tmp_path / "code").mkdir()
     (code / "train.py").write_text("print(1)")
+    (code / "requirements.txt").write_text("ray[default]")
     plan = RayJob("j", world.executor()).start("python train.py", code, "env_vars: {A: b}", ["true"], dryrun=True)
     *movers, _ = (request["body"]["spec"]["args"] for request in plan)
-    assert ["base64 -d" in args and "tar -x" in args for args in movers] == [True, True]
+    assert ["base64 -d" in args and "tar -x" in args for args in movers] == [True] * 3
 
 
 def test_large_working_directory_arrives_in_chunks_within_the_limit(world, tenant, tmp_path):

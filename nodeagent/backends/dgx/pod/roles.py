@@ -72,7 +72,7 @@ class Pod:
             env = {"RAY_ADDRESS": address, **({} if has_dashboard else self.plan["minimal_env"])}
             self.shell.run(words(["export", *map("=".join, env.items())]), log)
             role = f"--address={address}" if self.rank else f"--include-dashboard={has_dashboard}"
-            start = [self.folder / "start.py", self.scratch, "", self.plan["start_timeout"], role]
+            start = [self.folder / "raynode/start.py", self.scratch, "", self.plan["start_timeout"], role]
             flags = [*flags, *self.plan["ray_flags"], f"--node-ip-address={self.address}"]
             self.shell.run(f"{words(['python', *map(str, start), *flags])} || exit", log)
         except ShellEnded as ended:

@@ -173,6 +173,9 @@ class Seen:
             return obstacle
         if (failure := _condition(self._cluster_status, "ReplicaFailure")).get("status") == "True":
             return Verdict(JobState.QUEUED, f"KubeRay cannot make a pod: {failure.get('message')}")
+        if self.deployment == "Running" and not self.submitter:
+            why = f"if that lasts, as over a quota, `kubectl describe job {self.name}` says why"
+            return Verdict(JobState.PREPARING, f"Kubernetes has yet to make its submitter pod; {why}")
         if not pods:
             awaited = f"the cluster {self.host}" if self.host else "the KubeRay operator to make its pods"
             return Verdict(JobState.QUEUED, f"it waits for {awaited}")

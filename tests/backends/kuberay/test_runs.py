@@ -161,6 +161,21 @@ def test_pod_that_cannot_start_is_reported_with_the_reason_and_can_be_stopped(wo
     assert (job.status().state, job.logs(follow=True), ray_pods(world)) == (JobState.CANCELLED, "", [])
 
 
+@pytest.mark.long
+def test_job_whose_submitter_is_over_a_quota_says_so_and_runs_once_there_is_room(world):
+    hard = {"pods": "1"}  # For the head.
+    world.api("POST", "resourcequotas", {"metadata": {"name": "tight"}, "spec": {"hard": hard}})
+    try:
+        world.api("PATCH", "resourcequotas/tight/status", {"status": {"hard": hard, "used": {"pods": "0"}}})
+        job = RayJob("tight", world.executor(nodes=0))
+        job.start("true")
+        assert status_saying("kubectl describe job tight", job).state is JobState.PREPARING
+        until(lambda: any("exceeded quota" in event["message"] for event in world.api.items("events")))
+    finally:
+        world.api("DELETE", "resourcequotas/tight")
+    assert job.wait(timeout=200).state is JobState.SUCCEEDED
+
+
 def test_wait_watches_through_a_broken_connection_and_ends_when_the_job_is_deleted(world, network, background):
     job = RayJob("stuck", world.executor(nodes=0, image=MISSING_IMAGE, kubeconfig=network.kubeconfig))
     job.start("true")

@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from difflib import get_close_matches
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -19,6 +20,10 @@ Source = str | os.PathLike[str] | Mapping[str, Any]
 
 EXCLUDED = "excludes in the runtime environment"
 _MAX_BYTES = MAX_STRING_BYTES // 2  # It travels in one variable.
+_KEYS = {
+    *("conda", "config", "container", "env_vars", "excludes", "image_uri", "java_jars", "pip", "preload_modules"),
+    *("py_executable", "py_modules", "uv", "worker_process_setup_hook", "working_dir"),
+}
 
 
 def read(source: Source | None, folder: Path) -> dict[str, Any]:
@@ -27,6 +32,9 @@ def read(source: Source | None, folder: Path) -> dict[str, Any]:
     if not isinstance(found, Mapping):
         raise RefusedError(f"{where} must be a mapping, such as `env_vars: {{SEED: '1'}}`")
     env = {str(key).strip().lower(): value for key, value in found.items() if value is not None}
+    for key in env.keys() - _KEYS:  # Ray ignores one that it does not know, since it may be a plugin's.
+        if meant := get_close_matches(key, _KEYS, n=1, cutoff=0.8):
+            raise RefusedError(f"{where} has the unknown key {key}", meant[0])
     for key in env.keys() & _READERS.keys():
         try:
             env[key] = _READERS[key](env[key])

@@ -150,6 +150,7 @@ LAUGHS = "a0: &a0 [ha]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" 
         ({"pre_ray_start_commands": [1]}, "must be a list of lines of shell"),
         ({"runtime_env_yaml": "missing.yaml"}, "cannot read missing.yaml"),
         ({"runtime_env_yaml": "a: 1\nb: [hunter2"}, "is not valid YAML, at line 2$"),
+        ({"runtime_env_yaml": "env-vars: {A: b}"}, "(?s)has the unknown key env-vars.*env_vars"),
         ({"runtime_env_yaml": "- a: 1"}, "must be a mapping"),
         ({"runtime_env_yaml": "env_vars: {A: 1e+5, B: 1.0}"}, "env_vars in runtime_env_yaml must be"),
         ({"runtime_env_yaml": "working_dir: /elsewhere"}, "and the workdir is"),

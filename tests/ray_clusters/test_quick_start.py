@@ -14,7 +14,7 @@ import os, ray, psutil
 from ray.util import metrics, state
 context = ray.init()
 print("dashboard", context.dashboard_url)
-print("held back:", any("late_dashboard.py" in " ".join(each.cmdline()) for each in psutil.process_iter()))
+print("held back:", any("late_dashboard.py" in str(each.info) for each in psutil.process_iter(["cmdline"])))
 
 @ray.remote(num_gpus=1, runtime_env={"env_vars": {"GREETING": "hello"}})
 class Actor:

@@ -261,7 +261,7 @@ def test_link_opens_the_jobs_ray_dashboard_signed_in(site, visit):
     with page.context.expect_page(timeout=120_000) as opened:
         page.get_by_role("link", name="Ray dashboard").click(timeout=120_000)
     dashboard = opened.value
-    expect(dashboard).to_have_title("Ray Dashboard")
+    expect(dashboard).to_have_title("Ray Dashboard", timeout=180_000)  # This request is what starts it.
     expect(dashboard.get_by_text("Recent jobs")).to_be_visible()
     assert dashboard.request.get(f"{dashboard.url.partition('#')[0]}api/jobs/").status == 200
     assert visit(user=None).request.get(f"{dashboard.url.partition('#')[0]}api/jobs/").status == 401

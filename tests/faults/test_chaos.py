@@ -37,10 +37,9 @@ def wreak_havoc(shell, client, daemons, over):
 
 def descendants_of_jobs(shell):
     def is_ours(process):
-        facts = process.as_dict(["environ", "name"])
-        return str(shell.home) in (facts["environ"] or {}).get("NODEAGENT_OUTPUT_DIR", "")
+        return str(shell.home) in (process.info["environ"] or {}).get("NODEAGENT_OUTPUT_DIR", "")
 
-    return [process for process in psutil.process_iter() if is_ours(process)]
+    return [process for process in psutil.process_iter(["environ", "name"]) if is_ours(process)]
 
 
 @pytest.mark.slow

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 MIN_RAY_VERSION = (2, 52)  # The first with token authentication.
-QUICK_VERSIONS = {(2, minor) for minor in range(52, 62)}  # Those whose internals quick.py has been run against.
+# Those whose internals quick.py has been run against. LAST_KNOWN_RAY in start.py moves with it.
+QUICK_VERSIONS = {(2, minor) for minor in range(52, 62)}
 NO_ANSWER = "did not answer"
 
 # For the node and for every driver that attaches to it.

@@ -22,6 +22,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+# This file goes to pods alone, so it repeats the last of QUICK_VERSIONS, and the ports that quick.py names.
 LAST_KNOWN_RAY = (2, 61)
 # A raylet's two agents write each of these ports to a file.
 AGENTS_PORTS = ("DASHBOARD_AGENT_LISTEN", "METRICS_AGENT", "METRICS_EXPORT", "RUNTIME_ENV_AGENT")

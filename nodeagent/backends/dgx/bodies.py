@@ -69,7 +69,7 @@ def variables_of(spec: Mapping[str, Any]) -> dict[str, str]:
 
 
 def program(settings: Settings, work: Work, folder: str) -> dict[str, bytes]:
-    """The pods' program and its plan, as tarballs by folder, each small enough for one mover. They hold no secret."""
+    """The pods' program and its plan, by folder. One tarball would overfill a mover. They hold no secret."""
     master, workers = _layout(settings)
     flags = ["--disable-usage-stats", f"--num-gpus={settings.gpus_per_node}"]
     flags += ["--min-worker-port=0", "--max-worker-port=0"]

@@ -49,6 +49,13 @@ class Lifetime:
         task.add_done_callback(self._finished)
         return task
 
+    async def end_work(self) -> None:
+        """Cancels all that was spawned, and waits for it."""
+        while self._tasks:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.wait(self._tasks)
+
     def crash(self, error: BaseException) -> None:
         self._crash = self._crash or error
         self._over.set()

@@ -142,7 +142,8 @@ class Agent:
         delay = interval if self._lifetime.embedded else min(interval, 60.0)  # An agent may never live for an hour.
         while True:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._sweep_due.wait(), delay)
+                async with asyncio.timeout(delay):
+                    await self._sweep_due.wait()
             self._sweep_due.clear()
             async for piece in answer(self._children, Errand(Query(""), self._node, sweep=True), asyncio.Event().wait):
                 if piece.error:

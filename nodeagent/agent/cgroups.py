@@ -134,7 +134,8 @@ class Cgroups:
             return Cgroup()
         make = self._below_parents if self._parents else self._in_scope
         try:
-            cgroup = await asyncio.wait_for(asyncio.to_thread(make, assignment.attempt_id), _SYSTEMD_PATIENCE)
+            async with asyncio.timeout(_SYSTEMD_PATIENCE):
+                cgroup = await asyncio.to_thread(make, assignment.attempt_id)
         except OSError as error:
             self.let_go(assignment.attempt_id)
             self._complain(f"attempts run without a cgroup: {str(error) or 'systemd does not answer'}")

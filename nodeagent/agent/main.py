@@ -74,6 +74,7 @@ async def run(
         stack.push_async_callback(sampler.close)
         children = Children()
         stack.callback(children.close)
+        stack.push_async_callback(lifetime.end_work)  # Before those two close, or it would report that as a failure.
         supervisors = Supervisors(node, children)
         gpu_file = GpuFile(state.path, str(simulation) if simulation else None)
         ledger = Ledger(host, _gpu_limits(config, simulation), gpu_file.load())

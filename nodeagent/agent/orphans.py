@@ -29,7 +29,8 @@ async def kill_all(find: Callable[[], dict[psutil.Process, str]], timeout: float
     """`find` gives processes with their names. Returns a sentence about those that outlive SIGKILL by `timeout`."""
     while True:
         try:  # Reading the environment of a process that is stuck in a driver can block.
-            found = await asyncio.wait_for(asyncio.to_thread(find), max(timeout, _SEARCH_PATIENCE))
+            async with asyncio.timeout(max(timeout, _SEARCH_PATIENCE)):
+                found = await asyncio.to_thread(find)
         except TimeoutError:
             return "a process on the node is stuck in the kernel, and hides what is left of the attempt"
         if not found:
@@ -50,7 +51,8 @@ async def _kill(process: psutil.Process, timeout: float) -> bool:
         if process.is_running():  # By its start time: the pidfd is of that process, not of a later one.
             with suppress(ProcessLookupError, PermissionError):
                 signal.pidfd_send_signal(pidfd, signal.SIGKILL)
-            await asyncio.wait_for(pipes.exit_of(pidfd), timeout)
+            async with asyncio.timeout(timeout):
+                await pipes.exit_of(pidfd)
     except TimeoutError:
         return False
     finally:

@@ -41,7 +41,8 @@ async def run(command: Sequence[str], patience: float, keep: int, env: Mapping[s
         )
         try:
             with suppress(TimeoutError):
-                await asyncio.wait_for(process.wait(), patience)
+                async with asyncio.timeout(patience):
+                    await process.wait()
         finally:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)

@@ -43,3 +43,12 @@ def power_off(agent_pid, worker_pids):
     for process in processes:
         process.suspend()
     kill(*(process.pid for process in processes))
+
+
+def nursery_of(agent):
+    return next(child for child in agent.children() if "nodeagent.agent.nursery" in child.cmdline())
+
+
+def records(shell):
+    """One for each attempt that an agent of the local fleet has handed, or is handing, to a supervisor."""
+    return list(shell.home.glob("**/attempts/*/record.json"))

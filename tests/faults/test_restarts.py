@@ -1,10 +1,14 @@
-"""A coordinator that is killed, or that comes back with another database."""
+"""Daemons that are stopped or killed, and a coordinator that comes back with another database."""
 
 import shutil
+import signal
 import sqlite3
 import stat
+from pathlib import Path
 
-from tests.faults.looking import gpu_states, once, output
+import psutil
+
+from tests.faults.looking import gpu_states, nursery_of, once, output, records
 from tests.support.shell import alive, finish, kill, wait_for
 from tests.support.waiting import until
 
@@ -56,6 +60,27 @@ for n in range(10_000):
     expected = [f"{n}\n" for n in range(10_000)]
     assert (lines + follower.stdout.readlines(), follower.wait()) == (expected, 0)
     assert shell("logs", job).stdout == "".join(expected)
+
+
+def test_agent_stopped_while_it_starts_a_reader_and_a_supervisor_costs_no_line_and_no_job(shell, tmp_path):
+    agent = psutil.Process(shell.up("--simulate", "1x2")["sim-0"])
+    followed = shell.running("python", "-c", f"print('before')\n{wait_for(tmp_path / 'go')}print('after')")
+
+    def pipes():
+        return sum(descriptor.is_fifo() for descriptor in Path(f"/proc/{agent.pid}/fd").iterdir())
+
+    nursery_of(agent).suspend()
+    idle, follower = pipes(), shell.start("logs", "-f", followed.id)
+    until(lambda: pipes() > idle)
+    starting = shell.submit("--shell", f"echo ran >> {tmp_path}/runs")
+    until(lambda: len(records(shell)) == 2)
+    kill(agent.pid, how=signal.SIGTERM)
+
+    shell.up()
+    (tmp_path / "go").touch()
+    assert finish(follower).stdout == "before\nafter\n"
+    shell("wait", starting)
+    assert (tmp_path / "runs").read_text() == "ran\n"
 
 
 def test_restored_coordinator_adopts_the_jobs_it_knows_leaves_the_others_and_runs_none_twice(shell, tmp_path):

@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.faults.looking import nursery_of, records
 from tests.support.shell import alive, kill, wait_for
 from tests.support.waiting import until
 
@@ -31,10 +32,6 @@ def kill_at_once(processes):
     for process in processes:
         process.suspend()  # Or one would see the other die.
     kill(*(process.pid for process in processes))
-
-
-def records(shell):
-    return list(shell.home.glob("**/attempts/*/record.json"))
 
 
 @pytest.mark.parametrize("which", ["inner", "outer", "both"])
@@ -87,7 +84,7 @@ def test_reboot_is_named_as_the_reason_and_loses_no_failure_that_came_before_it(
 
 def test_job_runs_once_though_its_agent_died_while_handing_it_to_a_supervisor(shell, tmp_path):
     agent = psutil.Process(shell.up("--simulate", "1x1")["sim-0"])
-    nursery = next(child for child in agent.children() if "nodeagent.agent.nursery" in child.cmdline())
+    nursery = nursery_of(agent)
     nursery.suspend()
     more_than_a_pipe_holds = "PADDING=" + "x" * 100_000
     job = shell.submit("--env", more_than_a_pipe_holds, "--shell", f"echo ran >> {tmp_path}/runs")

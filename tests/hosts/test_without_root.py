@@ -91,7 +91,7 @@ def test_nodes_join_and_join_again_under_a_running_job(host, tmp_path):
 
     (tmp_path / "go").touch()
     for run, pid in runs:
-        assert (run.stdout.read(), run.wait()) == (pid, 0)
+        assert (run.stdout.read(), run.wait()) == (pid, 0), run.stderr.read()
     assert {node["name"]: node["labels"] for node in json.loads(laptop("nodes", "--json").stdout)} == {
         "first": {},
         "second": {"rack": "b", "room": "cellar"},

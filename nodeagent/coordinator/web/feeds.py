@@ -56,7 +56,8 @@ async def job_changes(fleet: Fleet, job_id: str, who: Caller) -> AsyncGenerator[
             return
         await asyncio.sleep(_REST * cost)
         with suppress(TimeoutError):
-            await asyncio.wait_for(change.wait(), _LOOK_INTERVAL)
+            async with asyncio.timeout(_LOOK_INTERVAL):
+                await change.wait()
 
 
 def as_shown(job: Job, status: JobStatus, who: Caller) -> JobStatus:

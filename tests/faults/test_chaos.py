@@ -1,7 +1,8 @@
-"""Hundreds of jobs, while the daemons get SIGKILL at random."""
+"""Hundreds of jobs, while the daemons get SIGKILL or SIGTERM at random."""
 
 import os
 import random
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +13,7 @@ from tests.faults.looking import output
 from tests.support.shell import kill
 from tests.support.waiting import until
 
-JOBS = 300
+JOBS, AT_ONCE = 300, 20
 
 # Each rank signs in. Rank 0 waits for all of them, and exits with the code that it was given.
 SCRIPT = """
@@ -28,7 +29,7 @@ def wreak_havoc(shell, client, daemons, over):
     chance, kills = random.Random(1), 0
     while not over.wait(chance.uniform(0, 0.6)):
         victims = chance.sample(sorted(daemons), chance.choice([1, 1, 2]))
-        kill(*(daemons[name] for name in victims))
+        kill(*(daemons[name] for name in victims), how=chance.choice([signal.SIGKILL, signal.SIGTERM]))
         kills += len(victims)
         daemons |= shell.up()
         client.nodes()  # Or outages could run together, for longer than a submit waits.
@@ -50,8 +51,8 @@ def test_no_job_is_lost_doubled_or_leaked(shell, tmp_path):
     locks.mkdir()
     shell.env["NODEAGENT_LOCK_DIR"] = str(locks)
     daemons = shell.up("--simulate", "3x4")
-    chance, over, expected = random.Random(2), threading.Event(), {}
-    with shell.client() as client, ThreadPoolExecutor() as pool:
+    chance, over, expected, followed = random.Random(2), threading.Event(), {}, {}
+    with shell.client() as client, ThreadPoolExecutor(2 * AT_ONCE) as pool:
         havoc = pool.submit(wreak_havoc, shell, client, daemons, over)
         try:
             for number in range(JOBS):
@@ -59,8 +60,9 @@ def test_no_job_is_lost_doubled_or_leaked(shell, tmp_path):
                 command = ["sh", "-c", SCRIPT, tmp_path / f"job-{number}", chance.choice([0, 0.1, 0.5]), code]
                 job = client.submit(command, nodes=nodes, gpus_per_node=1, in_place=number % 2 == 0, cwd=shell.cwd)
                 expected[job.id] = (number, nodes, code)
-                if number >= 20:  # So that submits, too, go on for the whole run.
-                    client.wait(list(expected)[number - 20], timeout=120)
+                followed[job.id] = pool.submit(output, client, job, follow=True)
+                if number >= AT_ONCE:  # So that submits, too, go on for the whole run.
+                    client.wait(list(expected)[number - AT_ONCE], timeout=120)
             ended = [client.wait(job, timeout=120) for job in expected]
         finally:
             over.set()
@@ -72,6 +74,7 @@ def test_no_job_is_lost_doubled_or_leaked(shell, tmp_path):
             assert (job.exit_code, job.attempt) == (code, 1), job.reason
             assert sorted((tmp_path / f"job-{number}").read_text().split()) == [str(rank) for rank in range(nodes)]
             assert output(client, job) == LINES * nodes
+            assert sorted(followed[job.id].result().split()) == sorted(LINES.split() * nodes)
         until(lambda: {gpu.state for gpu in client.gpus()} == {"free"})
 
     agents = shell.home / "state/local/agents"

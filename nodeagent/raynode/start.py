@@ -43,11 +43,29 @@ def intercept_raylet(home: str, patience: float) -> None:
     def popen_or_raylet(self: Any, args: Any, *rest: Any, **options: Any) -> None:
         if is_raylet := isinstance(args, list) and os.path.basename(args[0]) == "raylet":
             options["env"] = {**(options.get("env") or os.environ), "HOME": home}
+            args = with_own_runtime_envs(args)
         popen(self, args, *rest, **options)
         if is_raylet and (files := agents_port_files(args)):
             pause_for_agents(self, files, patience)
 
     subprocess.Popen.__init__ = popen_or_raylet  # type: ignore[method-assign]
+
+
+def flags_of(command: Sequence[str]) -> dict[str, str]:
+    return dict(word.split("=", 1) for word in command if "=" in word)
+
+
+def with_own_runtime_envs(command: list[str]) -> list[str]:
+    """A node deletes a working_dir before it unpacks it, even while another node of the host runs workers in it.
+
+    The first raylet of a host keeps Ray's folder, since programs may count on one path for all hosts.
+    """
+    flags = flags_of(command)
+    shared, number = flags.get("--resource_dir"), Path(flags.get("--raylet_socket_name", "")).suffix  # raylet.1, ...
+    if not (shared and number):
+        return command
+    Path(own := shared + number).mkdir(exist_ok=True)
+    return [word.replace(shared, own) for word in command]
 
 
 def agents_port_files(command: Sequence[str]) -> list[Path]:
@@ -56,7 +74,7 @@ def agents_port_files(command: Sequence[str]) -> list[Path]:
 
     with suppress(AttributeError, KeyError, ValueError):  # Ray 2.52 has none.
         if tuple(map(int, ray.__version__.split(".")[:2])) <= LAST_KNOWN_RAY:
-            flags = dict(word.split("=", 1) for word in command if "=" in word)
+            flags = flags_of(command)
             names = [getattr(ray._raylet, f"{port}_PORT_NAME") for port in AGENTS_PORTS]
             return [Path(flags["--session_dir"], ray._raylet.get_port_filename(flags["--node_id"], n)) for n in names]
     return []

@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import textwrap
 
 import psutil
 import pytest
@@ -140,6 +141,31 @@ def test_cancelled_driver_can_still_reach_its_actors_on_every_node(shell, minima
     shell.wait_for_output(job, "ready\n")
     shell("cancel", "--wait", job)
     assert "saved 3" in shell("logs", job).stdout
+
+
+def test_node_that_unpacks_the_working_dir_leaves_alone_that_of_another_node_on_its_host(fleet, minimal_ray):
+    driver = """
+        import ray
+        from pathlib import Path
+        ray.init(runtime_env={"working_dir": ".", "config": {"eager_install": False}})  # Each node at its first actor.
+
+        @ray.remote(num_gpus=1)
+        class Actor:
+            def save(self):
+                Path("checkpoint").write_text("kept")
+
+            def load(self):
+                return Path("checkpoint").read_text()
+
+        first = Actor.remote()
+        ray.get(first.save.remote())
+        second = Actor.remote()
+        ray.get(second.__ray_ready__.remote())
+        print(ray.get(first.load.remote()))
+    """
+    fleet.write({"driver.py": textwrap.dedent(driver)})
+    flags = ["--ray", "--nodes", 2, "--gpus-per-node", 1, "--interpreter", minimal_ray]
+    assert "kept" in fleet("run", *flags, "python", "driver.py").stdout
 
 
 @pytest.mark.parametrize(

@@ -32,12 +32,14 @@ def main(folder: str, *command: str) -> None:
     exit_of_ray.start()
     threading.Thread(target=wait_for_last_driver, daemon=True).start()
     done.wait()
+    has_failed = os.waitid(os.P_PID, ray.pid, os.WEXITED | os.WNOWAIT | os.WNOHANG)
 
     os.kill(ray.pid, signal.SIGTERM)
     exit_of_ray.join(STOP_TIMEOUT)
     with contextlib.suppress(ProcessLookupError):
         os.killpg(ray.pid, signal.SIGKILL)
-    shutil.rmtree(folder, ignore_errors=True)
+    if not has_failed:  # Its logs are all that can say why.
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -40,6 +41,7 @@ PRELUDE = """
     import json, os, signal, subprocess, sys
     from pathlib import Path
     from tests.support.ray_cluster import RayNode, ray_cluster
+    from tests.support.shell import alive
     from tests.support.waiting import until
 
     class Driver:
@@ -79,7 +81,8 @@ def alone(tmp_path, home):
         # The end of the namespace gives a local cluster no time to remove its folder.
         with tempfile.TemporaryDirectory(prefix="", dir="/tmp") as env["TMPDIR"]:
             done = subprocess.run([*sealed, sys.executable, "-c", script], env=env, cwd=tmp_path, capture_output=True)
-        assert done.returncode == 0, done.stderr.decode()
+            logs = Path(env["TMPDIR"]).glob("*/r/session_2*/logs/ray_process_exit.log")
+            assert done.returncode == 0, done.stderr.decode() + "".join(map(Path.read_text, logs))
 
     return run
 
@@ -103,6 +106,20 @@ def test_local_cluster_keeps_signal_handlers_home_and_logs_and_ends_with_a_kille
     """)
     assert list(home.iterdir()) == []
     assert list(logs.glob("session_2*/logs/raylet.out"))
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_local_cluster_that_dies_leaves_its_logs(alone):
+    alone("""
+        import psutil
+        driver = Driver(CUDA_VISIBLE_DEVICES="0")
+        folder = Path(driver.report()["worker"]["NODEAGENT_LOCAL_RAY_DIR"])
+        [keeper] = [child for child in psutil.Process(driver.process.pid).children() if str(folder) in child.cmdline()]
+        next(each for each in keeper.children(recursive=True) if each.name() == "gcs_server").kill()
+        until(lambda: not alive(keeper.pid))
+        assert "gcs_server" in (folder / "r/session_latest/logs/ray_process_exit.log").read_text()
+    """)
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ class InsightService:
     _encoded: pb.Overview = pb.Overview()  # Once for all who watch.
 
     async def WatchFleet(self, request: pb.ListRequest, context: Context) -> AsyncIterator[pb.Overview]:
+        await self._overviews.catch_up()  # `top` into a pipe shows the first one only.
         async for overview in self._overviews.watch():
             if self._encoded.time != overview.time:
                 self._encoded = to_wire(pb.Overview, overview)

@@ -22,7 +22,7 @@ _NODES_PER_BREATH = 100
 class Overviews:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet, self._making = fleet, asyncio.Lock()
-        self._latest, self._good_until = Overview(0), 0.0
+        self._latest, self._good_until, self._rested_at = Overview(0), 0.0, 0.0
 
     async def latest(self) -> Overview:
         """The same object for as long as nothing in it has changed."""
@@ -30,8 +30,15 @@ class Overviews:
             if (began := time.monotonic()) >= self._good_until:
                 made = await self._make()
                 self._latest = self._latest if replace(made, time=self._latest.time) == self._latest else made
-                self._good_until = began + max(_INTERVAL / 2, 10 * (time.monotonic() - began))
+                self._rested_at = began + 10 * (time.monotonic() - began)
+                self._good_until = max(began + _INTERVAL / 2, self._rested_at)
         return self._latest
+
+    async def catch_up(self) -> None:
+        """After this, `latest` shows all that happened before the call."""
+        async with self._making:
+            self._good_until = self._rested_at
+        await asyncio.sleep(self._good_until - time.monotonic())
 
     async def watch(self) -> AsyncGenerator[Overview]:
         last = None

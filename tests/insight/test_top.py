@@ -5,6 +5,7 @@ import click
 import psutil
 
 from nodeagent.cli.top import layout
+from nodeagent.client.fleet_feed import FleetFeed
 from nodeagent.model.overview import UNKNOWN, Holder, NodeRow, Overview
 from nodeagent.model.status import GpuState, NodeState
 from tests.support.shell import kill
@@ -82,6 +83,15 @@ def test_a_pipe_gets_one_plain_frame(fleet):
     shown = fleet("top").stdout
     assert re.search(rf"sim-0 .* {job.user} \(one\)\nsim-1 +\. +\. +\. +\. ", shown)
     assert "\x1b" not in shown
+
+
+def test_first_frame_has_what_was_just_done_though_someone_looked_a_moment_before(fleet):
+    with fleet.client() as client:  # In this process, since the command takes longer to start than a frame is kept.
+        seen = []
+        for change in (client.drain, client.resume):
+            change("sim-1")
+            seen.append({node.name: node.state for node in FleetFeed(print).overview.nodes}["sim-1"])
+    assert seen == ["draining", "ready"]
 
 
 def test_every_state_has_a_word_and_names_cannot_drive_the_terminal():

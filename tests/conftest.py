@@ -37,6 +37,9 @@ def pytest_configure(config):
     if not seal.is_sealed() and not hasattr(config, "workerinput"):
         wheels.prepare()
         seal.enter(config)
+    # So it is with SIGHUP under nohup. A handler that does nothing is, unlike ignoring, not handed on.
+    if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 def pytest_collection_modifyitems(items):

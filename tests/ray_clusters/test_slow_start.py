@@ -25,7 +25,10 @@ print(ray.get(ray.remote(runtime_env={"env_vars": {"A": "served"}})(lambda: os.e
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("version", [wheels.RAY, pytest.param(wheels.MIDDLE_RAY, marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "version",
+    [wheels.RAY, *(pytest.param(each, marks=pytest.mark.long) for each in (wheels.MIDDLE_RAY, wheels.OLDER_RAY))],
+)
 def test_node_comes_up_though_its_agents_are_slow(tmp_path, version):
     python = sys.executable if version == wheels.RAY else _python_with(tmp_path / "venv", f"ray[default]=={version}")
     (tmp_path / "sitecustomize.py").write_text(COLD_DISK)

@@ -122,6 +122,10 @@ class Uplink:
                     tls = " with this node's certificate" if "handshake" in (error.details() or "").lower() else ""
                     raise UnavailableError(f"the coordinator at {target.address} cannot be reached{tls}") from None
                 raise from_status(error.code(), error.details() or "") from None
+            finally:
+                # gRPC swallows a cancellation that meets a call just as it fails, and our callers would dial again.
+                if (task := asyncio.current_task()) and task.cancelling():
+                    raise asyncio.CancelledError
 
 
 class Backoff:

@@ -18,7 +18,7 @@ from tests.support.shell import alive, finish, kill
 from tests.support.waiting import until
 from tests.support.wheels import REPO, WHEELS
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 COORDINATOR = "coordinator --config /etc/nodeagent/coordinator.toml --state-dir /var/lib/nodeagent/coordinator"
 ENGINE = """

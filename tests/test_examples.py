@@ -141,6 +141,7 @@ def test_ddp_script_runs_on_nccl_where_there_are_gpus(shell):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(1200)
 def test_rl_example_learns_through_ray_job_submit(shell):
     """The backends' contract has it go through `run`."""

@@ -118,6 +118,7 @@ def test_failing_pre_ray_command_ends_the_job_and_the_name_then_serves_one_that_
     assert (later.status().exit_code, facts_in(later.logs())) == (7, facts)
 
 
+@pytest.mark.long
 def test_cluster_serves_jobs_and_forwards_until_it_is_stopped(world, user):
     code = user.write({"facts.py": FACTS})
     with running(RayCluster("shared", world.executor()), pre_ray_start_commands=["export READY=yes"]):
